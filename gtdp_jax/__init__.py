@@ -1,0 +1,40 @@
+"""Gradient-matching data poisoning (G-TDP) in JAX.
+
+The names below load on first use, so that `gtdp --help` does not wait for JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gtdp_jax.backend import compiler_options
+    from gtdp_jax.distances import d_add, d_cos, d_ed, d_mul
+    from gtdp_jax.gradients import mean_gradient, per_sample_gradients, reduce_per_sample_gradients
+    from gtdp_jax.poisoning.objective import matching_loss
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "compiler_options",
+    "d_add",
+    "d_cos",
+    "d_ed",
+    "d_mul",
+    "matching_loss",
+    "mean_gradient",
+    "per_sample_gradients",
+    "reduce_per_sample_gradients",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in ("backend", "distances", "gradients", "poisoning.objective"):
+            module = importlib.import_module(f"{__name__}.{home}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Clean-label poisoning by gradient matching."""

@@ -1,0 +1,17 @@
+"""A network that trains in seconds on a laptop. It is ours, not the paper's."""
+
+import flax.linen as nn
+import jax
+
+from .layers import Conv, batch_norm, max_pool
+
+
+class SmallNet(nn.Module):
+    widths: tuple[int, ...] = (16, 32, 64, 128)
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        for number, width in enumerate(self.widths, 1):
+            x = batch_norm(Conv(width, name=f"conv{number}")(x), train, f"norm{number}")
+            x = nn.relu(max_pool(x, 2))
+        return x.reshape(len(x), -1)
