@@ -9,7 +9,7 @@ import jax
 _OPTIONS: dict[str, dict[str, Any]] = {
     # By default XLA hands convolutions to YNNPACK, whose weight gradients run at a third of the
     # speed on wide images. This keeps it to matrix products.
-    "cpu": {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"},
+    "cpu": {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_ELTWISE"},
 }
 
 

@@ -22,7 +22,7 @@ def is_faster(x: jax.Array, kernel: jax.Array) -> bool:
         jax.default_backend() == "cpu"
         and x.dtype != jnp.bfloat16
         and (rows, columns) == (3, 3)
-        and inputs * outputs >= 64 * 128
+        and inputs * outputs >= 64 * 64
     )
 
 

@@ -1,0 +1,1 @@
+"""Speed measurements. They are never run as tests."""
