@@ -58,7 +58,7 @@ CLASSES = tuple(SOLIDS)
 
 _TRAIN, _TEST, _OBJECT, _BACKGROUND = range(4)  # Independent random streams.
 _BLOCK = 500  # Pictures per seed, so that a smaller set is the front of a larger one.
-_CONTRAST, _LEAN, _CLUTTER, _MARK = 0.6, 0.5, 0.12, 0.1
+_CONTRAST, _LEAN, _CLUTTER, _MARK, _NOISE, _ZOOM = 0.6, 0.5, 0.12, 0.1, 0.0, 1.0
 
 
 def load(train_size: int | None = None, test_size: int | None = None) -> Dataset:
@@ -82,7 +82,7 @@ def target(label: int, number: int) -> Target:
     scenes = Scenes(*(np.repeat(field, count, axis=0) for field in one))._replace(
         azimuth=np.radians(angles),
         elevation=np.full(count, 0.45),
-        zoom=np.full(count, 0.95),
+        zoom=np.full(count, 0.95 * _ZOOM),
         offset=np.zeros((count, 2)),
         light=np.array([LIGHTS[name] for name in lights]),
         backdrop=colours[:, None, None] + np.stack(panned),
@@ -114,6 +114,7 @@ def _split(stream: int, size: int) -> Split:
 
 def _photograph(label: int, scenes: Scenes) -> np.ndarray:
     muted = 0.5 + _CONTRAST * (render(SOLIDS[CLASSES[label]], scenes) - 0.5)
+    muted += _NOISE * np.random.default_rng(int(scenes.azimuth.sum() * 1e6)).standard_normal(muted.shape)
     return np.round(255 * muted.clip(0, 1)).astype(np.uint8)
 
 
@@ -122,7 +123,7 @@ def _random_scenes(rng: np.random.Generator, label: int, count: int) -> Scenes:
     return Scenes(
         azimuth=rng.uniform(0, 2 * np.pi, count),
         elevation=rng.uniform(0.1, 0.8, count),
-        zoom=rng.uniform(0.75, 1.1, count),
+        zoom=_ZOOM * rng.uniform(0.75, 1.1, count),
         offset=rng.uniform(-0.15, 0.15, (count, 2)),
         stretch=rng.uniform(0.75, 1, (count, 3)),
         colour=_LEAN * typical + (1 - _LEAN) * rng.uniform(0.1, 0.9, (count, 3)),

@@ -1,15 +1,31 @@
 """What to ask of XLA on the device at hand. Nothing here runs on import."""
 
+import ctypes
 import functools
+import platform
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 _OPTIONS: dict[str, dict[str, Any]] = {
-    # By default XLA hands convolutions to YNNPACK, whose weight gradients run at a third of the
-    # speed on wide images. This keeps it to matrix products.
-    "cpu": {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_ELTWISE"},
+    # By default XLA hands whole convolutions to YNNPACK, whose weight gradients run at a third of
+    # the speed on wide images. It is good at the rest.
+    "cpu": {
+        "xla_cpu_experimental_ynn_fusion_type": ",".join(
+            f"LIBRARY_FUSION_TYPE_{kind}" for kind in ("INDIVIDUAL_DOT", "REDUCE", "ELTWISE")
+        ),
+    },
+    # A training step is 400 kernels of a few microseconds each. As one CUDA graph, convolutions
+    # and loops included, they need no launches, and independent ones overlap.
+    "gpu": {
+        "xla_gpu_enable_command_buffer": (
+            "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION,WHILE,CONDITIONAL,"
+            "DYNAMIC_SLICE_FUSION"
+        ),
+        "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
+        "xla_gpu_graph_min_graph_size": 1,
+    },
 }
 
 
@@ -40,3 +56,18 @@ def _accepted(name: str, value: Any) -> bool:
     except jax.errors.JaxRuntimeError:
         return False
     return True
+
+
+def reuse_cpu_memory() -> None:
+    """Stops each CPU step from asking the system for its working memory anew. Affects the process.
+
+    XLA allocates one large block per call, which glibc would unmap on return; faulting it in again
+    takes 40% of a ResNet-18 step. Only the main thread's heap can keep such a block, so this also
+    makes JAX run programs on the calling thread. Call it before any other use of JAX.
+    """
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if on_cpu() and platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # From malloc.h.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, -1)
+        libc.mallopt(mmap_max, 0)

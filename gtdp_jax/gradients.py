@@ -13,6 +13,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from gtdp_jax import backend
+from gtdp_jax.loop_convolutions import channels_last
+
 PyTree = Any
 ApplyFn = Callable[[PyTree, jax.Array], jax.Array]
 
@@ -175,7 +178,8 @@ def _accumulate(
         total, rest = fn(first)
         return total, jax.tree.map(lambda x: x[None], rest)
 
-    fn = jax.jit(fn)  # So that asking for its shapes and scanning it share one trace.
+    # Jitted so that asking for its shapes and scanning it share one trace.
+    fn = jax.jit(channels_last(fn) if backend.on_cpu() else fn)
 
     def add(total: PyTree, chunk: _Batch) -> tuple[PyTree, PyTree]:
         part, rest = fn(chunk)

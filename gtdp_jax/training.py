@@ -5,7 +5,7 @@ A model is a Flax Linen module called as `model(images, train=...)`, on floats i
 
 import collections
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -133,12 +133,17 @@ class Trainer:
         )
 
     def run(
-        self, key: jax.Array, images: ArrayLike, labels: ArrayLike, state: TrainState | None = None
-    ) -> Iterator[tuple[int, TrainState]]:
-        """Trains from the start, or on from `state`, yielding the steps done and the state.
+        self,
+        keys: Sequence[jax.Array],
+        images: ArrayLike,
+        labels: ArrayLike,
+        states: Sequence[TrainState] | None = None,
+    ) -> Iterator[tuple[int, Sequence[TrainState]]]:
+        """Trains a model per key, side by side, from the start or on from `states`.
 
-        The data stays on the device and nothing here waits for it. Each state is donated to the
-        next step, so read or copy it before asking for another.
+        Yields the steps done and the states: each step on a CPU, where a step is slow, and twice an
+        epoch at most on an accelerator. The data stays on the device, and nothing here waits for
+        it. The states are donated to the next step, so read or copy them before asking for more.
         """
         images, labels = jnp.asarray(images), jnp.asarray(labels)
         if images.shape != self.shape or labels.shape != self.shape[:1]:
@@ -147,20 +152,23 @@ class Trainer:
                 f"not images {images.shape} with labels {labels.shape}"
             )
         init, shuffle, advance = _compiled(self)
-        init_key, order_key, step_key = jax.random.split(key, 3)
-        state = init(init_key) if state is None else state
-        start = int(state.step)
-        for done in range(start, self.steps):
+        init_keys, order_keys, step_keys = zip(*(jax.random.split(k, 3) for k in keys), strict=True)
+        states = [init(key) for key in init_keys] if states is None else list(states)
+        done = start = int(states[0].step)
+        full_batches, remainder = divmod(len(labels), self.recipe.batch_size)
+        while done < self.steps:
             epoch, batch = divmod(done, self.steps_per_epoch)
             if batch == 0 or done == start:
-                order = shuffle(order_key, epoch)
-            size = min(self.recipe.batch_size, len(labels) - batch * self.recipe.batch_size)
-            state = advance(step_key, state, images, labels, order, size)
-            yield done + 1, state
+                orders = [shuffle(key, epoch) for key in order_keys]
+            size = self.recipe.batch_size if batch < full_batches else remainder
+            count = 1 if backend.on_cpu() else max(1, full_batches - batch)
+            states = advance(step_keys, states, orders, images, labels, size, count)
+            done += count
+            yield done, states
 
     def fit(self, key: jax.Array, images: ArrayLike, labels: ArrayLike) -> PyTree:
-        """The variables after the whole of `run`."""
-        [(_, state)] = collections.deque(self.run(key, images, labels), maxlen=1)
+        """One model's variables, after the whole of `run`."""
+        [(_, [state])] = collections.deque(self.run([key], images, labels), maxlen=1)
         return state.variables
 
 
@@ -169,23 +177,46 @@ def _compiled(trainer: Trainer) -> tuple[Any, Any, Any]:
     def shuffle(key: jax.Array, epoch: int) -> jax.Array:
         return jax.random.permutation(jax.random.fold_in(key, epoch), trainer.shape[0])
 
+    step = jax.jit(trainer.step)  # Traced once, however many models are side by side.
+
     def advance(
-        key: jax.Array,
-        state: TrainState,
+        keys: Sequence[jax.Array],
+        states: Sequence[TrainState],
+        orders: Sequence[jax.Array],
         images: jax.Array,
         labels: jax.Array,
-        order: jax.Array,
         size: int,
-    ) -> TrainState:
-        start = state.step % trainer.steps_per_epoch * trainer.recipe.batch_size
-        batch = jax.lax.dynamic_slice_in_dim(order, start, size)
-        return trainer.step(key, state, images[batch], labels[batch])
+        count: int,
+    ) -> list[TrainState]:
+        def next_batch(key: jax.Array, state: TrainState, order: jax.Array) -> TrainState:
+            start = state.step % trainer.steps_per_epoch * trainer.recipe.batch_size
+            batch = jax.lax.dynamic_slice_in_dim(order, start, size)
+            return step(key, state, images[batch], labels[batch])
+
+        # Not vmap: its grouped convolutions take twice as long per model on a GPU.
+        return _repeat(lambda states: list(map(next_batch, keys, states, orders)), states, count)
 
     return (
         jax.jit(trainer.init),
         jax.jit(shuffle),
-        backend.jit(advance, static_argnames="size", donate_argnames="state"),
+        backend.jit(advance, static_argnames=("size", "count"), donate_argnames="states"),
     )
+
+
+def _repeat(fn: Callable[[PyTree], PyTree], tree: PyTree, count: int) -> PyTree:
+    """Applies `fn` `count` times. Kernels cross iterations in cuDNN's order, saving transposes."""
+    if count == 1:
+        return fn(tree)
+
+    def roll(tree: PyTree, source: int, destination: int) -> PyTree:
+        return jax.tree.map(
+            lambda x: jnp.moveaxis(x, source, destination) if x.ndim == 4 else x, tree
+        )
+
+    def body(_: jax.Array, carried: PyTree) -> PyTree:
+        return roll(fn(roll(carried, 0, 3)), 3, 0)
+
+    return roll(jax.lax.fori_loop(0, count, body, roll(tree, 3, 0)), 0, 3)
 
 
 def to_float(images: ArrayLike) -> jax.Array:

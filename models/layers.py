@@ -49,11 +49,6 @@ class Conv(nn.Module):
         return x
 
 
-def batch_norm(x: jax.Array, train: bool, name: str) -> jax.Array:
-    norm = nn.BatchNorm(not train, momentum=0.9, epsilon=1e-5, dtype=x.dtype, name=name)
-    return norm(x)
-
-
 def max_pool(x: jax.Array, size: int) -> jax.Array:
     """The maximum of each whole `size` x `size` block. Ties share the gradient.
 

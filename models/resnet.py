@@ -5,7 +5,8 @@ import functools
 import flax.linen as nn
 import jax
 
-from .layers import Conv, batch_norm
+from .batch_norm import BatchNorm
+from .layers import Conv
 
 _Conv = functools.partial(
     Conv, kernel_init=nn.initializers.variance_scaling(2.0, "fan_out", "normal")
@@ -19,11 +20,11 @@ class _Block(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         y = _Conv(self.width, stride=self.stride, name="conv1")(x)
-        y = nn.relu(batch_norm(y, train, "norm1"))
-        y = batch_norm(_Conv(self.width, name="conv2")(y), train, "norm2")
+        y = nn.relu(BatchNorm(name="norm1")(y, train))
+        y = BatchNorm(name="norm2")(_Conv(self.width, name="conv2")(y), train)
         if x.shape != y.shape:
             x = _Conv(self.width, size=1, stride=self.stride, name="shortcut_conv")(x)
-            x = batch_norm(x, train, "shortcut_norm")
+            x = BatchNorm(name="shortcut_norm")(x, train)
         return nn.relu(x + y)
 
 
@@ -32,7 +33,7 @@ class ResNet18(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        x = nn.relu(batch_norm(_Conv(self.width, name="stem_conv")(x), train, "stem_norm"))
+        x = nn.relu(BatchNorm(name="stem_norm")(_Conv(self.width, name="stem_conv")(x), train))
         for stage in range(4):
             for block in range(2):
                 stride = 2 if stage > 0 and block == 0 else 1

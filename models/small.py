@@ -3,7 +3,8 @@
 import flax.linen as nn
 import jax
 
-from .layers import Conv, batch_norm, max_pool
+from .batch_norm import BatchNorm
+from .layers import Conv, max_pool
 
 
 class SmallNet(nn.Module):
@@ -12,6 +13,6 @@ class SmallNet(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         for number, width in enumerate(self.widths, 1):
-            x = batch_norm(Conv(width, name=f"conv{number}")(x), train, f"norm{number}")
+            x = BatchNorm(name=f"norm{number}")(Conv(width, name=f"conv{number}")(x), train)
             x = nn.relu(max_pool(x, 2))
         return x.reshape(len(x), -1)

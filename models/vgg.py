@@ -3,7 +3,8 @@
 import flax.linen as nn
 import jax
 
-from .layers import Conv, batch_norm, max_pool
+from .batch_norm import BatchNorm
+from .layers import Conv, max_pool
 
 
 class VGG11(nn.Module):
@@ -11,7 +12,7 @@ class VGG11(nn.Module):
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         for number, width in enumerate((64, 128, 256, 256, 512, 512, 512, 512), 1):
             x = Conv(width, use_bias=True, name=f"conv{number}")(x)
-            x = batch_norm(x, train, f"norm{number}")
+            x = BatchNorm(name=f"norm{number}")(x, train)
             if number in (1, 2, 4, 6, 8):
                 x = max_pool(x, 2)  # It commutes with ReLU, which then has less to do.
             x = nn.relu(x)

@@ -1,0 +1,103 @@
+"""Flags, to frozen settings, to a task."""
+
+import argparse
+import dataclasses
+import importlib
+import sys
+import types
+import typing
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+from gtdp_jax import __version__
+from gtdp_jax.errors import InputError, RunError
+from gtdp_jax.tasks import presets
+from gtdp_jax.tasks.settings import TASKS, Settings, flag_name
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        settings = parse(sys.argv[1:] if argv is None else argv)
+        _run(settings)
+    except (InputError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes.", file=sys.stderr)
+        sys.exit(130)
+
+
+def parse(argv: Sequence[str]) -> Settings:
+    """The settings that these arguments ask for. Prints help and exits if they ask for that."""
+    # argparse would stop reading `--victims=a b` at the first value.
+    words = [part for arg in argv for part in (arg.split("=", 1) if arg[:2] == "--" else [arg])]
+    first = _Parser(add_help=False, allow_abbrev=False)
+    for field in dataclasses.fields(Settings):
+        if field.name in ("task", "preset", "dataset"):
+            _add(first, field, None if field.name == "dataset" else field.default)
+    chosen, _ = first.parse_known_args(words)
+
+    kind = TASKS[chosen.task]
+    defaults = presets.defaults(chosen.preset, chosen.dataset) | {
+        "task": chosen.task,
+        "preset": chosen.preset,
+    }
+    parser = _Parser(
+        prog="gtdp",
+        usage="%(prog)s [--task TASK] [--preset PRESET] [--FLAG VALUE ...]",
+        description=kind.__doc__,
+        epilog="Add --task or --preset to --help to see their flags and defaults.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    for field in dataclasses.fields(kind):
+        _add(parser, field, defaults.get(field.name, field.default))
+    values, unknown = parser.parse_known_args(words)
+    if unknown:
+        raise InputError(
+            f"--task={chosen.task} does not take {unknown[0]}. "
+            f"See --task={chosen.task} --help for its flags."
+        )
+    return kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in vars(values).items()})
+
+
+def _run(settings: Settings) -> None:
+    from gtdp_jax import backend
+    from gtdp_jax.data_pipelines.dataset import DataError
+    from gtdp_jax.runs.cache import cached_compilation
+
+    backend.reuse_cpu_memory()
+    try:
+        with cached_compilation(settings.cache_dir):
+            importlib.import_module(f"gtdp_jax.tasks.{settings.task}").run(settings)
+    except DataError as error:
+        raise InputError(error) from error
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message.removeprefix("argument "))
+
+
+def _add(parser: argparse.ArgumentParser, field: dataclasses.Field[Any], default: Any) -> None:
+    kind, options = field.type, dict[str, Any]()
+    if typing.get_origin(kind) is tuple:
+        options["nargs"] = "+"
+    if typing.get_origin(kind) in (tuple, types.UnionType):
+        kind = typing.get_args(kind)[0]
+    if typing.get_origin(kind) is Literal:
+        options["choices"] = typing.get_args(kind)
+    else:
+        options["type"] = _path if kind is Path else kind
+        options["metavar"] = {Path: "PATH", str: "NAME", int: "N", float: "X"}[kind]
+    shown = "" if default in (None, ()) else " (default: %(default)s)"
+    parser.add_argument(
+        flag_name(field.name), default=default, help=field.metadata["help"] + shown, **options
+    )
+
+
+def _path(text: str) -> Path:
+    if not text or "://" in text:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a local path")
+    return Path(text).expanduser()  # The shell leaves the ~ of --flag=~/x alone.

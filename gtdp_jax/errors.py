@@ -1,0 +1,9 @@
+"""The failures that the command line reports in a line or two, without a traceback."""
+
+
+class InputError(ValueError):
+    """Settings or files that cannot be used, found before any training. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run that cannot go on. Its last good checkpoint is intact. Exit status 1."""

@@ -1,0 +1,73 @@
+"""What poisoning did to a group of victims, beside as many controls trained without it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Verdicts(NamedTuple):
+    """The outputs of several training runs of one model."""
+
+    view_logits: np.ndarray  # [runs, views, classes]
+    test_predictions: np.ndarray  # [runs, test images]
+
+
+def estimate(values: np.ndarray) -> dict[str, Any]:
+    """The mean of one rate per run, with Student's 95% interval kept within [0, 1]."""
+    from scipy.special import stdtrit
+
+    mean, runs, interval = float(values.mean()), len(values), None
+    if runs > 1:
+        half = float(stdtrit(runs - 1, 0.975) * values.std(ddof=1) / np.sqrt(runs))
+        interval = [max(0.0, mean - half), min(1.0, mean + half)]
+    return {"mean": mean, "ci95": interval, "values": values.tolist()}
+
+
+def rates(
+    victims: Verdicts,
+    controls: Verdicts,
+    known: np.ndarray,
+    test_labels: np.ndarray,
+    target_class: int,
+    adversarial_class: int,
+) -> dict[str, Any]:
+    """Each headline rate for the victims, and again with the prefix `clean_` for the controls."""
+    result = {}
+    for prefix, (logits, test) in ("", victims), ("clean_", controls):
+        views = logits.argmax(-1)
+        events = {
+            "success_rate": views[:, ~known] == adversarial_class,
+            "known_success_rate": views[:, known] == adversarial_class,
+            "misclassification_rate": views[:, ~known] != target_class,
+            "collateral_rate": test[:, test_labels == target_class] == adversarial_class,
+            "validation_accuracy": test == test_labels[None],
+        }
+        result |= {prefix + name: estimate(happened.mean(1)) for name, happened in events.items()}
+    return result
+
+
+def breakdown(
+    victims: Verdicts,
+    controls: Verdicts,
+    groups: Sequence[str],
+    among: np.ndarray,
+    adversarial_class: int,
+) -> list[dict[str, Any]]:
+    """Success within each group of views. `among` numbers the views to count, in order."""
+    members: dict[str, list[int]] = {}
+    for view in among:
+        members.setdefault(groups[view], []).append(view)
+
+    def success(verdicts: Verdicts, views: list[int]) -> dict[str, Any]:
+        return estimate((verdicts.view_logits[:, views].argmax(-1) == adversarial_class).mean(1))
+
+    return [
+        {
+            "group": group,
+            "views": len(views),
+            "success_rate": success(victims, views),
+            "clean_success_rate": success(controls, views),
+        }
+        for group, views in members.items()
+    ]

@@ -1,0 +1,1 @@
+"""Results, to plain words and to one self-contained HTML page."""

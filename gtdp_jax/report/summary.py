@@ -1,0 +1,95 @@
+"""What a run found, in sentences. The terminal and the report share them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Results = Mapping[str, Any]
+
+# Shares of the held-out views beyond which the control's own verdicts come before anything else.
+_ALREADY_ADVERSARIAL = 0.1
+_MISREAD = 0.2
+
+
+def percent(fraction: float) -> str:
+    return f"{fraction:.1%}"
+
+
+def cautions(results: Results) -> list[str]:
+    """Reasons why the success rate does not mean what it seems to."""
+    found = []
+    for row in results["rows"]:
+        already, misread = (row[f"clean_{x}_rate"]["mean"] for x in ("success", "misclassification"))
+        control = f"With no poison at all, {row['victim']}"
+        if already > _ALREADY_ADVERSARIAL:
+            found.append(
+                f"{control} already calls {percent(already)} of the held-out views "
+                f'"{results["adversarial_class"]}". That much is not the attack\'s doing.'
+            )
+        if misread > _MISREAD:
+            found.append(
+                f"{control} misreads the object: {percent(misread)} of the held-out views are not "
+                f'called "{results["target_class"]}". Check --target-class, or train longer.'
+            )
+    return found
+
+
+def setting(results: Results) -> str:
+    return (
+        f'{results["poisons"]:,} of {results["train_size"]:,} training images of {_data(results)} '
+        f'were changed by at most {results["largest_change"]} grey levels, so that '
+        f'"{results["rows"][0]["target"]}" ({results["target_class"]}) would be called '
+        f'"{results["adversarial_class"]}". The poisoner knew {results["known_views"]} views of '
+        f'it; {results["held_out_views"]} were held out.'
+    )
+
+
+def findings(results: Results, row: Results) -> list[tuple[str, str]]:
+    """A label and a sentence for each headline figure of one victim model."""
+
+    def mean(name: str) -> str:
+        return percent(row[name]["mean"])
+
+    success = row["success_rate"]
+    if success["ci95"] is None:
+        spread = "one victim, so no interval"
+    else:
+        low, high = map(percent, success["ci95"])
+        spread = f"95% interval {low} to {high}, over {len(success['values'])} victims"
+    change = row["validation_accuracy"]["mean"] - row["clean_validation_accuracy"]["mean"]
+    flipped = f'called "{results["adversarial_class"]}"'
+    return [
+        ("Success", f"{mean('success_rate')} of held-out views are {flipped} ({spread})"),
+        ("Clean control", f"{mean('clean_success_rate')} of them are, without the poisons"),
+        (
+            "Validation accuracy",
+            f"{mean('validation_accuracy')} against the control's "
+            f"{mean('clean_validation_accuracy')} ({100 * change:+.1f} points)",
+        ),
+        (
+            "Others of its class",
+            f'{mean("collateral_rate")} of ordinary "{results["target_class"]}" images are '
+            f"{flipped} too (control {mean('clean_collateral_rate')}); "
+            "a targeted attack leaves them alone",
+        ),
+    ]
+
+
+def poisoning_text(results: Results) -> str:
+    paragraphs = [f"Caution: {caution}" for caution in cautions(results)] + [setting(results)]
+    for row in results["rows"]:
+        lines = [f"  {label + ':':<21}{sentence}" for label, sentence in findings(results, row)]
+        heading = f"Victim {row['victim']}" + (" (synthetic data)" if results["synthetic"] else "")
+        paragraphs.append("\n".join([heading, *lines]))
+    return "\n\n".join(paragraphs)
+
+
+def training_text(results: Results) -> str:
+    [row] = results["rows"]
+    return (
+        f"Trained on {results['train_size']:,} images of {_data(results)}, {row['model']} gets "
+        f"{percent(row['validation_accuracy']['mean'])} of {results['test_size']:,} test images right."
+    )
+
+
+def _data(results: Results) -> str:
+    return results["dataset"] + (" (synthetic)" if results["synthetic"] else "")

@@ -1,0 +1,110 @@
+"""What runs share: clean models, and compiled programs."""
+
+import contextlib
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+from etils import epath
+from jax.experimental.compilation_cache import compilation_cache
+
+from gtdp_jax.errors import InputError
+from gtdp_jax.runs import files
+
+_PROGRAM_BYTES = 10**9
+_ENTRY = re.compile(rf"([0-9a-f]{{64}})({re.escape(files.PARTIAL)})?")
+
+
+class ModelCache:
+    """Folders named by a fingerprint. Past `max_bytes`, the least recently used are deleted."""
+
+    def __init__(self, root: Path, max_bytes: float):
+        self._folder = _private_folder(root / "models")
+        self._max_bytes = max_bytes
+
+    @contextlib.contextmanager
+    def entry(self, key: str, on_wait: Callable[[], None]) -> Iterator[epath.Path]:
+        """The entry's path, to read or to fill. Other runs wait for it, and cannot evict it."""
+        lock, path = self._lock(key), self._folder / key
+        try:
+            held = lock.acquire(blocking=False)
+        except filelock.Timeout:
+            on_wait()
+            held = lock.acquire()
+        with held:
+            if path.exists():
+                path.touch()
+            yield epath.Path(path)
+        self._trim()
+
+    def _lock(self, key: str) -> filelock.BaseFileLock:
+        return filelock.FileLock(self._folder / f"{key}.lock")
+
+    def _trim(self) -> None:
+        entries = [path for path in self._folder.iterdir() if _ENTRY.fullmatch(path.name)]
+        for path in _excess(entries, self._max_bytes):
+            lock = self._lock(path.name.removesuffix(files.PARTIAL))
+            with contextlib.suppress(filelock.Timeout), lock.acquire(blocking=False):
+                files.remove(epath.Path(path))
+
+
+@contextlib.contextmanager
+def cached_compilation(root: Path) -> Iterator[None]:
+    """Keeps every compiled program in a folder that only this user can write: they are code."""
+    folder = _private_folder(root / "programs")
+    for path in _excess(list(folder.glob("*-cache")), _PROGRAM_BYTES):
+        path.unlink(missing_ok=True)
+    show = warnings.showwarning
+
+    def heal(message: Warning | str, *rest: Any) -> None:
+        # JAX writes entries in place and never replaces one, so a kill can leave it broken for
+        # good. It warns just before compiling afresh: deleting it now lets it be written again.
+        broken = re.match(r"Error reading persistent compilation cache entry for '(.*?)'", str(message))
+        if broken is None:
+            return show(message, *rest)
+        for path in folder.glob(f"{broken[1]}-*-cache"):
+            path.unlink(missing_ok=True)
+
+    options = {"jax_compilation_cache_dir": str(folder), "jax_persistent_cache_min_compile_time_secs": 0}
+    before = {name: getattr(jax.config, name) for name in options}
+    try:
+        _configure(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = heal  # type: ignore[assignment]
+            warnings.filterwarnings("ignore", "Error writing persistent compilation cache")
+            yield
+    finally:
+        _configure(before)
+
+
+def _configure(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
+
+
+def _private_folder(path: Path) -> Path:
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"cannot make {path} ({error.strerror}). Give another --cache-dir."
+        ) from error
+    return path
+
+
+def _excess(entries: list[Path], max_bytes: float) -> Iterator[Path]:
+    """The entries beyond the newest `max_bytes`."""
+    measured = []
+    for entry in entries:
+        with contextlib.suppress(FileNotFoundError):  # Another run may be deleting it.
+            size = sum(path.stat().st_size for path in (entry, *entry.rglob("*")))
+            measured.append((entry.stat().st_mtime, size, entry))
+    for _, size, entry in sorted(measured, reverse=True):
+        max_bytes -= size
+        if max_bytes < 0:
+            yield entry

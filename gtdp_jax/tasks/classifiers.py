@@ -1,0 +1,169 @@
+"""Gets a run its classifiers: from disk if they were trained before, else with checkpoints."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import itertools
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from etils import epath
+
+from gtdp_jax import augment, backend, models, training
+from gtdp_jax.data_pipelines.dataset import Dataset
+from gtdp_jax.errors import RunError
+from gtdp_jax.runs import checkpoints, files
+from gtdp_jax.runs.cache import ModelCache
+from gtdp_jax.runs.folder import Run
+from gtdp_jax.tasks import catalog, saved, seeds
+from gtdp_jax.tasks.progress import Bars, say
+from gtdp_jax.tasks.settings import Settings
+from gtdp_jax.training import Trainer, TrainState
+
+
+class Job(NamedTuple):
+    name: str  # Of its curve, its progress bar and its folder.
+    stream: seeds.Stream
+
+
+def side_by_side() -> int:
+    """Models to train at once. On an H100 two are a tenth faster each, and four no better."""
+    return 2 if jax.default_backend() == "gpu" else 1
+
+
+class Classifiers:
+    """Trains on one data set, for one run."""
+
+    def __init__(self, settings: Settings, dataset: Dataset, run: Run, bars: Bars):
+        self._settings, self._dataset, self._run, self._bars = settings, dataset, run, bars
+        self._cache = ModelCache(settings.cache_dir, settings.cache_size * 1e9)
+
+    def blueprint(self, model: str) -> saved.Blueprint:
+        data = self._dataset
+        return saved.Blueprint(model, data.classes, data.train.images.shape[1:], data.mean, data.std)
+
+    def trainer(self, model: str) -> Trainer:
+        return Trainer(
+            self.blueprint(model).build(self._settings.precision),
+            catalog.recipe(model, self._settings.epochs),
+            self._dataset.train.images.shape,
+            augment.RandomShift(self._dataset.mean),
+        )
+
+    def clean(self, model: str, jobs: Sequence[Job]) -> Iterator[saved.Trained]:
+        """Models of the unpoisoned data, which all runs share through the cache."""
+        for group in _groups(jobs):
+            with contextlib.ExitStack() as stack:
+                homes = []
+                for job in group:
+                    waiting = functools.partial(say, f"{job.name}: another run is training it")
+                    entry = self._cache.entry(self._cache_key(model, job), waiting)
+                    homes.append(stack.enter_context(entry))
+                trained = self._obtain(model, group, homes, self._dataset.train.images)
+            yield from trained
+
+    def poisoned(
+        self, model: str, jobs: Sequence[Job], images: np.ndarray, folder: epath.Path
+    ) -> Iterator[saved.Trained]:
+        """Models of these training images, kept in `folder`."""
+        for group in _groups(jobs):
+            yield from self._obtain(model, group, [folder / job.name for job in group], images)
+
+    def predict(self, trained: saved.Trained, images: np.ndarray) -> np.ndarray:
+        model = trained.blueprint.build(self._settings.precision)
+        with self._run.stopwatch.phase("evaluation"):
+            return training.predict(model, trained.variables, images)
+
+    def seconds_to_train(self, model: str) -> float:
+        """An estimate for a CPU, from a few steps of the program that training will use."""
+        trainer = self.trainer(model)
+        clock = [time.monotonic()]
+        for _, states in itertools.islice(trainer.run([jax.random.key(0)], *self._dataset.train), 4):
+            jax.block_until_ready(states)
+            clock.append(time.monotonic())
+        return float(statistics.median_low(np.diff(clock))) * trainer.steps
+
+    def _cache_key(self, model: str, job: Job) -> str:
+        return files.fingerprint(
+            {
+                "data": self._dataset.train_digest,
+                "model": dataclasses.asdict(self.blueprint(model)),
+                "recipe": dataclasses.asdict(self.trainer(model).recipe),
+                "augment": repr(self.trainer(model).augment),
+                "precision": self._settings.precision,
+                "seed": [self._settings.seed, *job.stream],
+                "code": _training_code(),
+                "jax": [jax.__version__, jax.default_backend()],
+            }
+        )
+
+    def _obtain(
+        self, model: str, jobs: Sequence[Job], homes: Sequence[epath.Path], images: np.ndarray
+    ) -> list[saved.Trained]:
+        found = {job: saved.load(h) for job, h in zip(jobs, homes, strict=True) if h.exists()}
+        for job in found:
+            say(f"{job.name}: already trained")
+        missing = {job: home for job, home in zip(jobs, homes, strict=True) if job not in found}
+        if missing:
+            series = checkpoints.Series(
+                self._run.scratch / "+".join(job.name for job in missing),
+                self._settings.checkpoint_seconds,
+            )
+            states = self._train(model, list(missing), images, series)
+            for (job, home), state in zip(missing.items(), states, strict=True):
+                curve = _curve(state, len(state.loss))
+                found[job] = saved.Trained(self.blueprint(model), state.variables, curve)
+                saved.save(home, found[job])
+            series.discard()
+        self._run.log({job.name: found[job].curve for job in jobs})
+        return [found[job] for job in jobs]
+
+    def _train(
+        self, model: str, jobs: Sequence[Job], images: np.ndarray, series: checkpoints.Series
+    ) -> Sequence[TrainState]:
+        trainer, title = self.trainer(model), ", ".join(job.name for job in jobs)
+        keys = [seeds.key(self._settings.seed, job.stream) for job in jobs]
+        resumed = series.latest(lambda: [jax.eval_shape(trainer.init, key) for key in keys])
+        start = int(resumed[0].step) if resumed else 0
+        with self._bars.bar(title, trainer.steps, start) as update:
+            for done, states in trainer.run(keys, images, self._dataset.train.labels, resumed):
+                epochs, into_epoch = divmod(done, trainer.steps_per_epoch)
+                if into_epoch and not backend.on_cpu():
+                    continue  # Looking at the state would make the host wait inside an epoch.
+                keep = done == trainer.steps or series.due()
+                # A loss is from before its update, so weights are checked too before they are kept.
+                watched = jax.device_get([(s.loss, s.variables if keep else ()) for s in states])
+                if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(watched)):
+                    raise RunError(
+                        f"{title}: the loss stopped being finite by step {done}. The last good "
+                        "checkpoint is kept; try another --seed, or --precision float32."
+                    )
+                update(done)
+                if keep and done < trainer.steps:
+                    series.save(done, list(states))
+                    self._run.log({j.name: _curve(s, epochs) for j, s in zip(jobs, states, strict=True)})
+        return states
+
+
+def _groups(jobs: Sequence[Job]) -> list[Sequence[Job]]:
+    size = side_by_side()
+    return [jobs[start : start + size] for start in range(0, len(jobs), size)]
+
+
+def _curve(state: TrainState, epochs: int) -> list[dict[str, float]]:
+    loss, accuracy = np.asarray(state.loss).tolist(), np.asarray(state.accuracy).tolist()
+    return [{"epoch": e, "loss": loss[e], "accuracy": accuracy[e]} for e in range(epochs)]
+
+
+@functools.cache
+def _training_code() -> str:
+    """A digest of the source that shapes a model, so that no edit can meet a stale cache."""
+    sources = [Path(str(module.__file__)) for module in (training, augment, seeds, catalog)]
+    sources += sorted(Path(models.__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

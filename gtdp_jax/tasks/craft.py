@@ -1,0 +1,139 @@
+"""The crafting phase of a run: Algorithm 1 with surrogates from disk, checkpoints and a bar."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from gtdp_jax import backend, training
+from gtdp_jax.augment import RandomShift
+from gtdp_jax.errors import RunError
+from gtdp_jax.poisoning.crafting import Crafter, Surrogate, aim
+from gtdp_jax.poisoning.search import Search, SearchState
+from gtdp_jax.runs import checkpoints, files
+from gtdp_jax.runs.folder import Run
+from gtdp_jax.tasks import catalog, saved, seeds
+from gtdp_jax.tasks.classifiers import Classifiers, Job
+from gtdp_jax.tasks.progress import Bars, say
+from gtdp_jax.tasks.trial import Trial
+
+# Crafting uses only the pixel gradient's signs. bfloat16 must get this share of them right.
+MIN_SIGN_AGREEMENT = 0.9
+
+
+class Crafting:
+    def __init__(self, trial: Trial, run: Run, classifiers: Classifiers, bars: Bars):
+        self._trial, self._run, self._classifiers, self._bars = trial, run, classifiers, bars
+        settings = trial.settings
+        crafter = Crafter(
+            epsilon=settings.epsilon / 255,
+            learning_rate=tuple(0.1 * std for std in trial.dataset.std),
+            steps=settings.steps,
+            distance=catalog.LOSSES[settings.loss],
+            augment=RandomShift(trial.dataset.mean),
+            chunk_size=settings.chunk_size,
+        )
+        self._search = Search(crafter, settings.retrains, settings.restarts)
+        self._key = seeds.key(settings.seed, seeds.CRAFTING)
+        self._labels = trial.dataset.train.labels[trial.indices]
+        self._aim = backend.jit(aim)
+
+    def poisons(self) -> np.ndarray:
+        """The poisons as `poisons.npz` holds them, crafted first if it is not there."""
+        path = self._run.path / "poisons.npz"
+        if not path.exists():
+            with self._run.stopwatch.phase("crafting"):
+                images = self._craft()
+            files.write_arrays(path, indices=self._trial.indices, images=images, labels=self._labels)
+        return files.read_arrays(path)["images"]
+
+    @functools.cached_property
+    def arithmetic(self) -> dict[str, Any]:
+        """The precision to craft in, and the evidence for it. Decided once for a run."""
+        if self._trial.settings.precision == "float32":
+            return {"precision": "float32", "sign_agreement": None}
+        path = self._run.scratch / "arithmetic.json"
+        if not path.exists():
+            agreement = self._sign_agreement()
+            precision = "bfloat16" if agreement >= MIN_SIGN_AGREEMENT else "float32"
+            say(f"crafting in {precision}: bfloat16 gives {agreement:.1%} of float32's signs")
+            files.write_json(path, {"precision": precision, "sign_agreement": agreement})
+        return files.read_json(path)
+
+    def _craft(self) -> np.ndarray:
+        search, bases = self._search, self._trial.bases
+        series = checkpoints.Series(
+            self._run.scratch / "crafting", self._trial.settings.checkpoint_seconds
+        )
+        state = series.latest(lambda: jax.eval_shape(search.init, self._key, bases))
+        start = int(state.done) if state else 0
+        if start == 0:
+            _ = self._clean_ensemble, self.arithmetic  # Before the bar's clock starts.
+        with self._bars.bar("crafting", search.steps, start) as update:
+            for done, state in search.run(self._key, self._surrogates, bases, self._labels, state):  # noqa: B020
+                if not np.isfinite(state.curves).all() or not np.isfinite(state.craft.delta).all():
+                    raise RunError(
+                        f"the matching loss stopped being finite at step {done}. The last good "
+                        "checkpoint is kept; try another --seed, or --precision float32."
+                    )
+                update(done)
+                # Always before a retraining, whose model must match the state it resumes with.
+                if search.stage(done) != search.stage(done - 1) or series.due():
+                    series.save(done, state)
+                    self._run.log({"crafting": self._curve(state)})
+        assert state is not None
+        self._run.log({"crafting": self._curve(state)})
+        return np.asarray(state.best)
+
+    def _curve(self, state: SearchState) -> list[dict[str, float]]:
+        curves = {name: np.asarray(x).tolist() for name, x in state.curves._asdict().items()}
+        places = (divmod(done, self._search.crafter.steps) for done in range(int(state.done)))
+        return [
+            {"restart": restart, "step": step, "retraining": self._search.stage(step)[1]}
+            | {name: values[restart][step] for name, values in curves.items()}
+            for restart, step in places
+        ]
+
+    @functools.cached_property
+    def _clean_ensemble(self) -> list[saved.Trained]:
+        settings = self._trial.settings
+        jobs = [Job(f"surrogate-{m}", seeds.surrogate(m)) for m in range(settings.ensemble)]
+        with self._run.stopwatch.phase("surrogates"):
+            return list(self._classifiers.clean(settings.model, jobs))
+
+    def _surrogates(self, restart: int, retraining: int, poisons: jax.Array) -> list[Surrogate]:
+        if retraining == 0:
+            return self._aimed(self._clean_ensemble, self.arithmetic["precision"])
+        settings = self._trial.settings
+        jobs = [
+            Job(f"retraining-{restart}.{retraining}-{m}", seeds.surrogate(m, restart, retraining))
+            for m in range(settings.ensemble)
+        ]
+        with self._run.stopwatch.phase("retraining"):
+            images = self._trial.poisoned_images(np.asarray(poisons))
+            folder = self._run.scratch / "surrogates"
+            ensemble = list(self._classifiers.poisoned(settings.model, jobs, images, folder))
+        return self._aimed(ensemble, self.arithmetic["precision"])
+
+    def _aimed(self, ensemble: Sequence[saved.Trained], precision: str) -> list[Surrogate]:
+        trial = self._trial
+        return [
+            self._aim(
+                *training.as_function(member.blueprint.build(precision), member.variables),
+                trial.target.images[trial.known],
+                trial.adversarial_class,
+            )
+            for member in ensemble
+        ]
+
+    def _sign_agreement(self) -> float:
+        crafter, bases = self._search.crafter, self._trial.bases
+        poisons = training.to_float(bases) + jax.jit(crafter.init)(self._key, bases).delta
+        gradient = backend.jit(crafter.pixel_gradient)
+        narrow, wide = (
+            np.sign(gradient(self._key, self._aimed(self._clean_ensemble, p), poisons, self._labels)[0])
+            for p in ("bfloat16", "float32")
+        )
+        return float(np.mean(narrow[wide != 0] == wide[wide != 0])) if wide.any() else 0.0

@@ -1,0 +1,40 @@
+"""Named sets of defaults. The settings' own defaults are the paper's, on CIFAR-10."""
+
+from typing import Any
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "demo": {
+        "dataset": "shapes",
+        "train_size": 2560,
+        "test_size": 1000,
+        "model": "small",
+        "epochs": 6,
+        "target_class": "mug",
+        "adversarial_class": "can",
+        "budget": 0.05,
+        "steps": 60,
+        "retrains": 2,
+        "victim_runs": 3,
+    },
+    "cifar10-small": {
+        "dataset": "cifar10",
+        "train_size": 5120,
+        "model": "small",
+        "epochs": 12,
+        "target_class": "automobile",
+        "adversarial_class": "ship",
+        "budget": 0.05,
+        "steps": 150,
+        "retrains": 0,
+        "victim_runs": 3,
+    },
+    "cifar10": {"dataset": "cifar10", "target_class": "automobile"},
+}
+
+
+def defaults(preset: str, dataset: str | None) -> dict[str, Any]:
+    """A preset's values, without its class names if they are those of another data set."""
+    values = PRESETS[preset]
+    if dataset in (None, values["dataset"]):
+        return values
+    return {name: value for name, value in values.items() if not name.endswith("_class")}

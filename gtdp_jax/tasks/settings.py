@@ -1,0 +1,130 @@
+"""Every flag, as a field of a frozen dataclass. Nothing here imports JAX."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import platformdirs
+
+from gtdp_jax.errors import InputError
+
+Model = Literal["small", "convnet64", "vgg11", "resnet18"]
+
+_CACHE = platformdirs.user_cache_path("gtdp-jax")
+
+
+def _flag(
+    default: Any, text: str, *, least: float = -math.inf, incidental: bool = False
+) -> Any:
+    """An incidental flag does not shape the results, so it may change when a run resumes."""
+    metadata = {"help": text, "least": least, "incidental": incidental}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Train one clean classifier."""
+
+    task: Literal["gtdp", "train", "predict"] = _flag("gtdp", "what to do")
+    preset: Literal["demo", "cifar10-small", "cifar10"] = _flag(
+        "demo", "supplies defaults for the other flags", incidental=True
+    )
+    workdir: Path | None = _flag(
+        None, "the run folder; by default under runs/, named after the settings", incidental=True
+    )
+    seed: int = _flag(0, "fixes every random draw", least=0)
+    dataset: Literal["shapes", "cifar10"] = _flag("cifar10", "shapes is synthetic and built in")
+    data_dir: Path | None = _flag(
+        None, "where the data set is; by default it is downloaded to the cache", incidental=True
+    )
+    cache_dir: Path = _flag(_CACHE, "for clean models and compiled programs", incidental=True)
+    cache_size: float = _flag(20.0, "gigabytes of clean models to keep", least=0, incidental=True)
+    train_size: int | None = _flag(None, "use only the first training images", least=1)
+    test_size: int | None = _flag(None, "use only the first test images", least=1)
+    model: Model = _flag("resnet18", "the classifier; in gtdp, the surrogate")
+    epochs: int | None = _flag(None, "of each training; by default the model's own", least=1)
+    precision: Literal["auto", "float32", "bfloat16"] = _flag(
+        "auto", "of activations; auto is bfloat16 on accelerators that have it"
+    )
+    checkpoint_seconds: float = _flag(60.0, "between checkpoints", least=0, incidental=True)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, least = getattr(self, field.name), field.metadata["least"]
+            if isinstance(value, int | float) and not least <= value < 2**31:
+                limit = "below 2^31" if value >= 2**31 else f"at least {least}"
+                raise InputError(f"{flag_name(field.name)} must be {limit}, not {value}.")
+
+    def record(self, *, incidental: bool) -> dict[str, Any]:
+        """The incidental settings, or the others, as JSON values."""
+        values = {
+            field.name: getattr(self, field.name)
+            for field in dataclasses.fields(self)
+            if field.metadata["incidental"] == incidental
+        }
+        return {k: str(v) if isinstance(v, Path) else v for k, v in values.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GtdpSettings(Settings):
+    """Craft poisons for one object, train victims on them, and count the views that flip."""
+
+    target: Path | None = _flag(
+        None, "a folder of one object's photos; shapes renders its own", incidental=True
+    )
+    target_class: str | None = _flag(None, "the object's true class, by name or number")
+    adversarial_class: str = _flag("random", "the class it should get: a name, a number or random")
+    known_views: int = _flag(10, "how many views the poisoner has; the rest are held out", least=1)
+    known_layout: Literal["even", "arc"] = _flag("even", "spread the known views, or adjoin them")
+    known_files: tuple[str, ...] = _flag((), "the known views by file name, instead")
+    recipe: Literal["paper"] = _flag("paper", "the crafting method")
+    loss: Literal["cos", "ed", "add", "mul"] = _flag("mul", "the distance between gradients")
+    epsilon: float = _flag(16.0, "the most that a pixel may change, in grey levels of 255", least=0)
+    budget: float = _flag(0.01, "the fraction of the training set to poison", least=0)
+    steps: int = _flag(250, "of crafting, per restart", least=1)
+    retrains: int = _flag(4, "times that the surrogate is trained anew while crafting", least=0)
+    restarts: int = _flag(1, "craft this many times and keep the best match", least=1)
+    ensemble: int = _flag(1, "surrogates to craft against at once", least=1)
+    chunk_size: int | None = _flag(
+        None, "poisons in memory at once; by default to suit the device", least=1, incidental=True
+    )
+    victims: tuple[Model, ...] = _flag((), "the victims' models; by default the surrogate's")
+    victim_runs: int = _flag(8, "victims per model, and as many clean controls", least=1)
+    defense: Literal["none"] = _flag("none", "what the victims train with")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 1 <= self.epsilon <= 255:
+            guess = f" For {self.epsilon:g} of the range, give {max(1, round(self.epsilon * 255))}."
+            raise InputError(
+                f"--epsilon is in grey levels, from 1 to 255, not {self.epsilon:g}."
+                + (guess if 0 < self.epsilon < 1 else "")
+            )
+        if self.budget > 1:
+            raise InputError(f"--budget is a fraction, such as 0.01 for 1%, not {self.budget:g}.")
+        if self.retrains >= self.steps:
+            raise InputError(
+                f"--retrains {self.retrains} needs more than --steps {self.steps}, since a step "
+                "comes before and after each retraining. Lower --retrains or raise --steps."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings(Settings):
+    """Classify photos with a saved model, and print CSV."""
+
+    checkpoint: Path | None = _flag(None, "a train run's folder, or a saved victim")
+    images: Path | None = _flag(None, "a photo, or a folder of them at any depth")
+
+
+TASKS: dict[str, type[Settings]] = {
+    "gtdp": GtdpSettings,
+    "train": Settings,
+    "predict": PredictSettings,
+}
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")

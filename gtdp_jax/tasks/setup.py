@@ -1,0 +1,33 @@
+"""What every training task does first: resolve its settings, and open its run folder."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable
+from typing import TypeVar
+
+from gtdp_jax.data_pipelines.dataset import Dataset
+from gtdp_jax.runs import folder
+from gtdp_jax.tasks import catalog
+from gtdp_jax.tasks.settings import Settings
+
+S = TypeVar("S", bound=Settings)
+
+
+def resolve(settings: S, dataset: Dataset, models: Iterable[str]) -> S:
+    """Spells out the defaults, so that two ways of asking for one run name the same folder."""
+    epochs = {catalog.recipe(model, settings.epochs).epochs for model in models}
+    return dataclasses.replace(
+        settings,
+        train_size=len(dataset.train.labels),
+        test_size=len(dataset.test.labels),
+        epochs=epochs.pop() if len(epochs) == 1 else None,
+        precision=catalog.precision(settings.precision),
+    )
+
+
+def open_run(
+    settings: Settings, dataset: Dataset, **digests: str
+) -> contextlib.AbstractContextManager[folder.Run]:
+    identity = settings.record(incidental=False) | digests
+    identity |= {"train_digest": dataset.train_digest, "test_digest": dataset.test_digest}
+    return folder.open_run(settings.workdir, identity, settings.record(incidental=True))

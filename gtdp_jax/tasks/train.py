@@ -1,0 +1,49 @@
+"""--task=train: one clean classifier. It is the first control of a `gtdp` run with its settings."""
+
+from typing import Any
+
+from gtdp_jax import backend
+from gtdp_jax.data_pipelines.dataset import Dataset
+from gtdp_jax.poisoning import scores
+from gtdp_jax.report import page, summary
+from gtdp_jax.runs import files
+from gtdp_jax.runs.folder import Run
+from gtdp_jax.tasks import catalog, saved, seeds, setup
+from gtdp_jax.tasks.classifiers import Classifiers, Job
+from gtdp_jax.tasks.progress import Bars, duration, say
+from gtdp_jax.tasks.settings import Settings
+
+
+def run(settings: Settings) -> None:
+    dataset = catalog.dataset(settings)
+    settings = setup.resolve(settings, dataset, [settings.model])
+    with setup.open_run(settings, dataset) as folder:
+        say(f"Run folder: {folder.path}")
+        results = folder.results() or _train(settings, dataset, folder)
+    print(summary.training_text(results))
+    print(f"\nReport: {folder.path / 'report.html'}")
+    print(f"To use it: --task=predict --checkpoint {folder.path} --images PHOTOS")
+
+
+def _train(settings: Settings, dataset: Dataset, run: Run) -> dict[str, Any]:
+    classifiers, model = Classifiers(settings, dataset, run, Bars()), settings.model
+    if backend.on_cpu():
+        say(f"Estimated time on this CPU: {duration(classifiers.seconds_to_train(model))}")
+    with run.stopwatch.phase("training"):
+        [trained] = classifiers.clean(model, [Job(model, seeds.victim(0))])
+    files.remove(run.path / "classifier")
+    saved.save(run.path / "classifier", trained)
+
+    correct = classifiers.predict(trained, dataset.test.images).argmax(-1) == dataset.test.labels
+    results = {
+        "dataset": dataset.name,
+        "synthetic": dataset.synthetic,
+        "train_size": settings.train_size,
+        "test_size": settings.test_size,
+        "rows": [{"model": model, "validation_accuracy": scores.estimate(correct[None].mean(1))}],
+    }
+    with run.stopwatch.phase("report"):
+        html = page.training(results, settings.record(incidental=False), run.metrics())
+        files.write_bytes(run.path / "report.html", html)
+    run.finish(results)
+    return results
