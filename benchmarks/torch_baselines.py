@@ -6,7 +6,7 @@ Tuned: data on the device, channels-last, a fused optimiser, and on a GPU bfloat
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,7 +65,8 @@ class Published:
     fused: bool | None = None
 
     def __init__(self, model: nn.Module):
-        self.model = model.to(DEVICE, memory_format=self.layout)  # type: ignore[call-overload]
+        self.model = model.to(DEVICE, memory_format=self.layout)
+        self._training_loss = self.compile(lambda x, labels: self.loss(augment(x), labels))
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
@@ -94,18 +95,21 @@ class Published:
         return F.cross_entropy(logits.float(), labels)
 
     def train(
-        self, images: np.ndarray, labels: np.ndarray, batch_size: int, rates: Sequence[float]
+        self, images: np.ndarray, labels: np.ndarray, batch_size: int, rates: Iterable[float]
     ) -> Iterator[None]:
         """Takes a step at each rate, yielding after each."""
         self.model.train()
         optimiser = torch.optim.SGD(
-            self.model.parameters(), momentum=0.9, weight_decay=5e-4, nesterov=True, fused=self.fused
+            self.model.parameters(),
+            momentum=0.9,
+            weight_decay=5e-4,
+            nesterov=True,
+            fused=self.fused,
         )
-        loss = self.compile(lambda x, y: self.loss(augment(x), y))
         for rate, batch in zip(rates, self.epochs(images, labels, batch_size), strict=False):
             optimiser.param_groups[0]["lr"] = rate
             optimiser.zero_grad()
-            loss(*batch).backward()
+            self._training_loss(*batch).backward()
             optimiser.step()
             yield
 
@@ -135,7 +139,7 @@ class Tuned(Published):
 
     def __init__(self, model: nn.Module):
         super().__init__(model)
-        self._match = None
+        self._match: Callable[..., Any] | None = None
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         return torch.autocast("cuda", torch.bfloat16) if ON_GPU else contextlib.nullcontext()
@@ -161,7 +165,10 @@ class Tuned(Published):
 
             def match(x: Tensor, labels: Tensor, target: Any, params: Any, buffers: Any) -> Any:
                 gradient = torch.func.grad(lambda p, x: self.loss(x, labels, p | buffers))
-                objective = lambda x: d_mul(list(gradient(params, x).values()), target)
+
+                def objective(x: Tensor) -> Tensor:
+                    return d_mul(list(gradient(params, x).values()), target)
+
                 return torch.func.grad_and_value(objective)(x)[::-1]
 
             self._match = self.compile(make_fx(match)(*arguments))

@@ -1,6 +1,6 @@
 """The built-in synthetic data: ten classes of rendered solids, and particular objects among them.
 
-The pictures are muted and cluttered, and colours lean by class, as in photographs. Crisp, saturated
+The pictures are muted, grainy and cluttered, and colours lean by class, as in photographs. Crisp
 renders are so easy to classify that a perturbation of 16 grey levels hardly moves a model.
 """
 
@@ -56,9 +56,10 @@ SOLIDS: dict[str, Solid] = {
 }
 CLASSES = tuple(SOLIDS)
 
-_TRAIN, _TEST, _OBJECT, _BACKGROUND = range(4)  # Independent random streams.
+_TRAIN, _TEST, _OBJECT = range(3)  # Independent random streams.
 _BLOCK = 500  # Pictures per seed, so that a smaller set is the front of a larger one.
-_CONTRAST, _LEAN, _CLUTTER, _MARK, _NOISE, _ZOOM = 0.6, 0.5, 0.12, 0.1, 0.0, 1.0
+_CONTRAST = 0.4
+_GRAIN = 0.03
 
 
 def load(train_size: int | None = None, test_size: int | None = None) -> Dataset:
@@ -69,27 +70,33 @@ def load(train_size: int | None = None, test_size: int | None = None) -> Dataset
 
 
 def target(label: int, number: int) -> Target:
-    """Object `number` of a class, from every viewpoint, on every background, in every light."""
+    """Object `number` of a class, from every viewpoint, on every background, in every light.
+
+    It has its own colour and proportions, and stripes that set it apart from the rest of its class.
+    """
     grid = list(itertools.product(VIEWPOINTS, BACKGROUNDS, LIGHTS))
     angles, backgrounds, lights = zip(*grid, strict=True)
-    count = len(grid)
-    one = _random_scenes(np.random.default_rng([_OBJECT, label, number]), label, 1)
-    colours = np.array([BACKGROUNDS[name] for name in backgrounds])
-    clutter = _clutter(np.random.default_rng([_BACKGROUND, number]), len(BACKGROUNDS))
-    clutter = clutter[[list(BACKGROUNDS).index(name) for name in backgrounds]]
-    # The backdrop pans as the camera goes round.
-    panned = [np.roll(c, a * SIZE // 360, axis=1) for c, a in zip(clutter, angles, strict=True)]
-    scenes = Scenes(*(np.repeat(field, count, axis=0) for field in one))._replace(
+    rng = np.random.default_rng([_OBJECT, label, number])
+    one = _random_scenes(rng, label, 1)
+    one = one._replace(
+        colour=(one.colour + _typical_colour(label)) / 2,
+        marking=0.3 * one.marking / np.linalg.norm(one.marking),
+        bands=np.array([[0, 16, 0]]),
+        elevation=np.array([0.45]),
+        zoom=np.array([0.95]),
+        offset=np.zeros((1, 2)),
+    )
+    clutter = _clutter(rng, len(BACKGROUNDS))
+    backdrops = {name: c + BACKGROUNDS[name] for name, c in zip(BACKGROUNDS, clutter, strict=True)}
+    scenes = Scenes(*(np.repeat(field, len(grid), axis=0) for field in one))._replace(
         azimuth=np.radians(angles),
-        elevation=np.full(count, 0.45),
-        zoom=np.full(count, 0.95 * _ZOOM),
-        offset=np.zeros((count, 2)),
         light=np.array([LIGHTS[name] for name in lights]),
-        backdrop=colours[:, None, None] + np.stack(panned),
+        # The backdrop pans as the camera goes round.
+        backdrop=np.stack([np.roll(backdrops[b], a * SIZE // 360, axis=1) for a, b, _ in grid]),
     )
     return Target(
         name=f"synthetic {CLASSES[label]} {number}",
-        images=_photograph(label, scenes),
+        images=_photograph(rng, label, scenes),
         names=tuple(f"{angle:03d}-{background}-{light}" for angle, background, light in grid),
         angles=np.array(angles),
         conditions={
@@ -104,7 +111,7 @@ def _split(stream: int, size: int) -> Split:
     def block(number: int) -> np.ndarray:
         rng, each = np.random.default_rng([stream, number]), _BLOCK // len(CLASSES)
         labels = range(len(CLASSES))
-        by_class = [_photograph(label, _random_scenes(rng, label, each)) for label in labels]
+        by_class = [_photograph(rng, label, _random_scenes(rng, label, each)) for label in labels]
         return np.stack(by_class, axis=1).reshape(_BLOCK, SIZE, SIZE, 3)
 
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
@@ -112,26 +119,29 @@ def _split(stream: int, size: int) -> Split:
     return Split(images[:size], np.arange(size, dtype=np.int32) % len(CLASSES))
 
 
-def _photograph(label: int, scenes: Scenes) -> np.ndarray:
+def _photograph(rng: np.random.Generator, label: int, scenes: Scenes) -> np.ndarray:
     muted = 0.5 + _CONTRAST * (render(SOLIDS[CLASSES[label]], scenes) - 0.5)
-    muted += _NOISE * np.random.default_rng(int(scenes.azimuth.sum() * 1e6)).standard_normal(muted.shape)
+    muted += _GRAIN * rng.standard_normal(muted.shape, np.float32)
     return np.round(255 * muted.clip(0, 1)).astype(np.uint8)
 
 
 def _random_scenes(rng: np.random.Generator, label: int, count: int) -> Scenes:
-    typical = np.array(colorsys.hsv_to_rgb(label * 0.3 % 1, 0.6, 0.8))
     return Scenes(
         azimuth=rng.uniform(0, 2 * np.pi, count),
         elevation=rng.uniform(0.1, 0.8, count),
-        zoom=_ZOOM * rng.uniform(0.75, 1.1, count),
+        zoom=rng.uniform(0.75, 1.1, count),
         offset=rng.uniform(-0.15, 0.15, (count, 2)),
         stretch=rng.uniform(0.75, 1, (count, 3)),
-        colour=_LEAN * typical + (1 - _LEAN) * rng.uniform(0.1, 0.9, (count, 3)),
-        marking=rng.normal(0, _MARK, (count, 3)),
+        colour=(_typical_colour(label) + rng.uniform(0.1, 0.9, (count, 3))) / 2,
+        marking=rng.normal(0, 0.1, (count, 3)),
         bands=rng.normal(0, 5, (count, 3)),
         light=rng.uniform((-0.65, 0.1, 0.2), (0.65, 0.5, 0.7), (count, 3)),
         backdrop=rng.uniform(0.35, 0.6, (count, 1, 1, 3)) + _clutter(rng, count),
     )
+
+
+def _typical_colour(label: int) -> np.ndarray:
+    return np.array(colorsys.hsv_to_rgb(label * 0.3 % 1, 0.6, 0.8))
 
 
 def _clutter(rng: np.random.Generator, count: int) -> np.ndarray:
@@ -141,4 +151,4 @@ def _clutter(rng: np.random.Generator, count: int) -> np.ndarray:
     frequency = np.hypot(np.fft.fftfreq(SIZE)[:, None], np.fft.rfftfreq(SIZE)[None]) * SIZE
     spectrum = np.fft.rfft2(noise, axes=(1, 2)) * (frequency / (1 + frequency**2.5))[..., None]
     blotches = np.fft.irfft2(spectrum, axes=(1, 2))
-    return _CLUTTER * blotches / blotches.std((1, 2, 3), keepdims=True)
+    return 0.2 * blotches / blotches.std((1, 2, 3), keepdims=True)

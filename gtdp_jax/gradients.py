@@ -48,10 +48,14 @@ def mean_gradient(
             It changes the result by rounding only.
     """
     chunks = _split(images, labels, chunk_size)
-    loss, captured = jax.closure_convert(
-        functools.partial(_loss, apply_fn), params, jax.tree.map(lambda x: x[0], chunks)
-    )
-    return _summed_gradient(loss, params, captured, chunks)
+    # Whatever `apply_fn` closes over must become an argument, or the rule below could not see it.
+    traced = jax.make_jaxpr(functools.partial(_loss, apply_fn))(params, _first(chunks))
+    jaxpr = traced.jaxpr
+
+    def loss(params: PyTree, captured: list[Any], chunk: _Batch) -> jax.Array:
+        return jax.core.eval_jaxpr(jaxpr, captured, *jax.tree.leaves((params, chunk)))[0]
+
+    return _summed_gradient(loss, params, list(traced.consts), chunks)
 
 
 def per_sample_gradients(
@@ -114,7 +118,7 @@ def _summed_gradient(
 def _forward(
     loss: Callable[..., jax.Array], params: PyTree, captured: PyTree, chunks: _Batch
 ) -> tuple[PyTree, PyTree]:
-    total, _ = _accumulate(lambda chunk: (jax.grad(loss)(params, chunk, *captured), None), chunks)
+    total, _ = _accumulate(lambda chunk: (jax.grad(loss)(params, captured, chunk), None), chunks)
     return total, (params, captured, chunks)
 
 
@@ -127,13 +131,17 @@ def _backward(loss: Callable[..., jax.Array], inputs: PyTree, direction: PyTree)
     cotangents the caller does not use, it drops.
     """
     params, captured, chunks = inputs
+    floats = [x if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact) else None for x in captured]
 
     def pull_back(chunk: _Batch) -> tuple[PyTree, jax.Array]:
         def total(shared: PyTree, images: jax.Array) -> jax.Array:
-            return loss(shared[0], chunk._replace(images=images), *shared[1])
+            merged = [
+                old if new is None else new for old, new in zip(captured, shared[1], strict=True)
+            ]
+            return loss(shared[0], merged, chunk._replace(images=images))
 
         def gradients(params: PyTree) -> tuple[PyTree, jax.Array]:
-            return jax.grad(total, (0, 1))((params, captured), chunk.images)
+            return jax.grad(total, (0, 1))((params, floats), chunk.images)
 
         return jax.jvp(gradients, (params,), (direction,))[1]
 
@@ -169,11 +177,15 @@ def _split(images: ArrayLike, labels: ArrayLike, chunk_size: int | None) -> _Bat
     return _Batch(*map(fold, batch, ("edge", "edge", "constant")))
 
 
+def _first(chunks: _Batch) -> _Batch:
+    return jax.tree.map(lambda x: x[0], chunks)
+
+
 def _accumulate(
     fn: Callable[[_Batch], tuple[PyTree, PyTree]], chunks: _Batch
 ) -> tuple[PyTree, PyTree]:
     """Applies `fn` to one chunk at a time, summing its first result and stacking its second."""
-    first = jax.tree.map(lambda x: x[0], chunks)
+    first = _first(chunks)
     if len(chunks.images) == 1:
         total, rest = fn(first)
         return total, jax.tree.map(lambda x: x[None], rest)

@@ -29,7 +29,10 @@ class BatchNorm(nn.Module):
         y, mean, var = _normalise(x, scale, bias)
         if not self.is_initializing():
             count = x.size // x.shape[-1]
-            for running, value in (running_mean, mean), (running_var, var * count / max(1, count - 1)):
+            for running, value in (
+                (running_mean, mean),
+                (running_var, var * count / max(1, count - 1)),
+            ):
                 running.value = _KEEP * running.value + (1 - _KEEP) * jax.lax.stop_gradient(value)
         return y
 

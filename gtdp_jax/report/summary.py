@@ -18,7 +18,9 @@ def cautions(results: Results) -> list[str]:
     """Reasons why the success rate does not mean what it seems to."""
     found = []
     for row in results["rows"]:
-        already, misread = (row[f"clean_{x}_rate"]["mean"] for x in ("success", "misclassification"))
+        already, misread = (
+            row[f"clean_{x}_rate"]["mean"] for x in ("success", "misclassification")
+        )
         control = f"With no poison at all, {row['victim']}"
         if already > _ALREADY_ADVERSARIAL:
             found.append(
@@ -35,11 +37,11 @@ def cautions(results: Results) -> list[str]:
 
 def setting(results: Results) -> str:
     return (
-        f'{results["poisons"]:,} of {results["train_size"]:,} training images of {_data(results)} '
-        f'were changed by at most {results["largest_change"]} grey levels, so that '
+        f"{results['poisons']:,} of {results['train_size']:,} training images of {_data(results)} "
+        f"were changed by at most {results['largest_change']} grey levels, so that "
         f'"{results["rows"][0]["target"]}" ({results["target_class"]}) would be called '
         f'"{results["adversarial_class"]}". The poisoner knew {results["known_views"]} views of '
-        f'it; {results["held_out_views"]} were held out.'
+        f"it; {results['held_out_views']} were held out."
     )
 
 

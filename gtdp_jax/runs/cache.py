@@ -63,13 +63,18 @@ def cached_compilation(root: Path) -> Iterator[None]:
     def heal(message: Warning | str, *rest: Any) -> None:
         # JAX writes entries in place and never replaces one, so a kill can leave it broken for
         # good. It warns just before compiling afresh: deleting it now lets it be written again.
-        broken = re.match(r"Error reading persistent compilation cache entry for '(.*?)'", str(message))
+        broken = re.match(
+            r"Error reading persistent compilation cache entry for '(.*?)'", str(message)
+        )
         if broken is None:
             return show(message, *rest)
         for path in folder.glob(f"{broken[1]}-*-cache"):
             path.unlink(missing_ok=True)
 
-    options = {"jax_compilation_cache_dir": str(folder), "jax_persistent_cache_min_compile_time_secs": 0}
+    options = {
+        "jax_compilation_cache_dir": str(folder),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
     before = {name: getattr(jax.config, name) for name in options}
     try:
         _configure(options)

@@ -56,7 +56,9 @@ class Run:
         return files.read_json(path) if path.exists() else None
 
     def finish(self, results: Mapping[str, Any]) -> None:
-        files.write_json(self.path / "results.json", {**results, "seconds": self.stopwatch.seconds()})
+        files.write_json(
+            self.path / "results.json", {**results, "seconds": self.stopwatch.seconds()}
+        )
 
 
 @contextlib.contextmanager

@@ -46,7 +46,9 @@ class Classifiers:
 
     def blueprint(self, model: str) -> saved.Blueprint:
         data = self._dataset
-        return saved.Blueprint(model, data.classes, data.train.images.shape[1:], data.mean, data.std)
+        return saved.Blueprint(
+            model, data.classes, data.train.images.shape[1:], data.mean, data.std
+        )
 
     def trainer(self, model: str) -> Trainer:
         return Trainer(
@@ -84,7 +86,9 @@ class Classifiers:
         """An estimate for a CPU, from a few steps of the program that training will use."""
         trainer = self.trainer(model)
         clock = [time.monotonic()]
-        for _, states in itertools.islice(trainer.run([jax.random.key(0)], *self._dataset.train), 4):
+        for _, states in itertools.islice(
+            trainer.run([jax.random.key(0)], *self._dataset.train), 4
+        ):
             jax.block_until_ready(states)
             clock.append(time.monotonic())
         return float(statistics.median_low(np.diff(clock))) * trainer.steps
@@ -147,7 +151,9 @@ class Classifiers:
                 update(done)
                 if keep and done < trainer.steps:
                     series.save(done, list(states))
-                    self._run.log({j.name: _curve(s, epochs) for j, s in zip(jobs, states, strict=True)})
+                    self._run.log(
+                        {j.name: _curve(s, epochs) for j, s in zip(jobs, states, strict=True)}
+                    )
         return states
 
 

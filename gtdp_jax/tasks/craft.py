@@ -46,7 +46,9 @@ class Crafting:
         if not path.exists():
             with self._run.stopwatch.phase("crafting"):
                 images = self._craft()
-            files.write_arrays(path, indices=self._trial.indices, images=images, labels=self._labels)
+            files.write_arrays(
+                path, indices=self._trial.indices, images=images, labels=self._labels
+            )
         return files.read_arrays(path)["images"]
 
     @functools.cached_property
@@ -133,7 +135,9 @@ class Crafting:
         poisons = training.to_float(bases) + jax.jit(crafter.init)(self._key, bases).delta
         gradient = backend.jit(crafter.pixel_gradient)
         narrow, wide = (
-            np.sign(gradient(self._key, self._aimed(self._clean_ensemble, p), poisons, self._labels)[0])
+            np.sign(
+                gradient(self._key, self._aimed(self._clean_ensemble, p), poisons, self._labels)[0]
+            )
             for p in ("bfloat16", "float32")
         )
         return float(np.mean(narrow[wide != 0] == wide[wide != 0])) if wide.any() else 0.0

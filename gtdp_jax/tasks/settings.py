@@ -15,9 +15,7 @@ Model = Literal["small", "convnet64", "vgg11", "resnet18"]
 _CACHE = platformdirs.user_cache_path("gtdp-jax")
 
 
-def _flag(
-    default: Any, text: str, *, least: float = -math.inf, incidental: bool = False
-) -> Any:
+def _flag(default: Any, text: str, *, least: float = -math.inf, incidental: bool = False) -> Any:
     """An incidental flag does not shape the results, so it may change when a run resumes."""
     metadata = {"help": text, "least": least, "incidental": incidental}
     return dataclasses.field(default=default, metadata=metadata)

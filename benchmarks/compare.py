@@ -1,0 +1,167 @@
+"""Times ours beside two PyTorch baselines, interleaved in one run.
+
+python benchmarks/compare.py --json FILE [--only NAME...] [--data-dir CIFAR10] [--target PHOTOS]
+"""
+
+import argparse
+import contextlib
+import json
+import shutil
+import statistics
+import sys
+import tempfile
+import typing
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from benchmarks import processes
+from benchmarks.processes import SIDES, Worker
+from gtdp_jax.tasks.settings import Model
+
+MODELS = typing.get_args(Model)
+TRIAL = "cifar10-small"
+TINY = ["--train-size", 128, "--test-size", 64, "--epochs", 1]
+Row = dict[str, Any]
+
+
+def machine() -> dict[str, Any]:
+    """Asked of another process, so that this one holds no GPU memory."""
+    script = (
+        "import json, os, torch; from gtdp_jax.runs.folder import environment; "
+        "print(json.dumps(environment() | {'torch': torch.__version__, 'cores': os.cpu_count(), "
+        "'torch_on_gpu': torch.cuda.is_available()}))"
+    )
+    found = json.loads(processes.python(["-c", script]).output)
+    if found["torch_on_gpu"] != (found["backend"] == "gpu"):
+        sys.exit("JAX and PyTorch are on different devices, so the times would not compare.")
+    return found
+
+
+def step_rows(models: Sequence[str], on_gpu: bool, repeats: int, tiny: bool) -> Iterator[Row]:
+    """Seconds per step. Each of our variants stands beside PyTorch's one way to do that step."""
+    kinds = ["train", "craft", "craft-library", *(["train-victims"] if on_gpu else [])]
+    sizes = {"poisons": 8 if tiny else 500 if on_gpu else 128, "epoch": 2 if tiny else 100}
+
+    def request(model: str, kind: str) -> dict[str, Any]:
+        batch = 8 if tiny else 64 if model == "small" else 128
+        return {"model": model, "kind": kind, "batch": batch, **sizes}
+
+    def warm_up(worker: Worker, requests: list[dict[str, Any]]) -> list[float]:
+        return [worker.seconds(request) for request in requests]
+
+    # A GPU's host has the cores to compile every model at once; a laptop has not the memory.
+    for group in [models] if on_gpu else [[model] for model in models]:
+        with contextlib.ExitStack() as stack, ThreadPoolExecutor(16 if on_gpu else 1) as pool:
+            workers, first = {}, {}
+            for side in SIDES:
+                for model in group:
+                    # XLA picks kernels by timing them, which a second XLA on the GPU would upset.
+                    if side != "ours" or model == group[0]:
+                        worker = stack.enter_context(contextlib.closing(Worker(side)))
+                    for kind in kinds if side == "ours" else kinds[:2]:
+                        workers[model, kind, side] = worker
+            for worker in dict.fromkeys(workers.values()):
+                jobs = [job for job, owner in workers.items() if owner is worker]
+                first[tuple(jobs)] = pool.submit(warm_up, worker, [request(*j[:2]) for j in jobs])
+            warm = {j: s for js, f in first.items() for j, s in zip(js, f.result(), strict=True)}
+
+            for model in group:
+                samples: dict[tuple[str, ...], list[float]] = {
+                    j: [] for j in workers if j[0] == model
+                }
+                for _ in range(1 + repeats):  # The first round finishes warming up.
+                    for job, times in samples.items():
+                        times.append(workers[job].seconds(request(*job[:2])))
+                for kind in kinds:
+                    plain = kind.partition("-")[0]
+                    own = {s: (model, kind if s == "ours" else plain, s) for s in SIDES}
+                    times_of = {side: samples[job][1:] for side, job in own.items()}
+                    yield {
+                        "name": f"{model}/{kind}",
+                        **{side: statistics.median(t) for side, t in times_of.items()},
+                        "spread": {side: [min(t), max(t)] for side, t in times_of.items()},
+                        "first_call": {side: warm[job] for side, job in own.items()},
+                        "images": request(model, kind)["batch" if plain == "train" else "poisons"],
+                        "n": repeats,
+                    }
+
+
+def trial_row(data_dir: Path | None, target: Path | None, tiny: bool) -> Row:
+    """One whole process per side, with nothing cached. Then ours again, with its programs only."""
+    from PIL import Image
+
+    from gtdp_jax.data_pipelines import cifar10
+    from gtdp_jax.tasks.settings import Settings
+
+    if data_dir is None:
+        data_dir = Settings().cache_dir / "data"
+        if cifar10.find(data_dir) is None:
+            cifar10.download(data_dir)
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        if target is None:  # What the photos show does not affect the time.
+            target, test = scratch / "photos", cifar10.load(data_dir).test
+            target.mkdir()
+            for number, image in enumerate(test.images[test.labels == 1][:36]):
+                Image.fromarray(image).save(target / f"{number}.png")
+        flags = ["--preset", TRIAL, "--data-dir", data_dir, "--target", target]
+        flags += [*TINY, "--steps", 2, "--victim-runs", 1] if tiny else []
+
+        cold, results = processes.gtdp(flags, scratch / "first", scratch / "cache")
+        runs = {"ours": cold} | {
+            side: processes.python(["-m", "benchmarks.torch_trial", side, *flags], side)
+            for side in SIDES[1:]
+        }
+        shutil.rmtree(scratch / "cache" / "models")
+        warm, again = processes.gtdp(flags, scratch / "second", scratch / "cache")
+    scored = {side: json.loads(runs[side].output) for side in SIDES[1:]}
+    return {
+        "name": f"{TRIAL}/trial",
+        **{side: run.seconds for side, run in runs.items()},
+        "n": 1,
+        "peak_megabytes": {side: run.peak_megabytes for side, run in runs.items()},
+        "phases": results["seconds"],
+        "second_run": {"seconds": warm.seconds, "phases": again["seconds"]},
+        "scores": {"ours": {k: results["rows"][0][k]["mean"] for k in scored["tuned"]}, **scored},
+    }
+
+
+def rows(options: argparse.Namespace, on_gpu: bool) -> Iterator[Row]:
+    models = [name for name in options.only if name != TRIAL]
+    if models:
+        yield from step_rows(models, on_gpu, options.repeats, options.tiny)
+    if TRIAL in options.only:
+        yield trial_row(options.data_dir, options.target, options.tiny)
+
+
+def describe(row: Row) -> str:
+    cells = [f"{side} {row[side]:.4g} s ({row[side] / row['ours']:.2f}x)" for side in SIDES[1:]]
+    return f"{row['name']:<24} ours {row['ours']:.4g} s   " + "   ".join(cells)
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    flags = argparse.ArgumentParser(description=description)
+    flags.add_argument("--json", type=Path, help="rewritten after each measurement")
+    flags.add_argument("--only", nargs="+", choices=[*MODELS, TRIAL], default=[*MODELS, TRIAL])
+    flags.add_argument("--repeats", type=int, default=5)
+    flags.add_argument("--data-dir", type=Path, help="CIFAR-10; by default it is downloaded")
+    flags.add_argument("--target", type=Path, help="photos of a car; by default, test images")
+    flags.add_argument("--tiny", action="store_true", help="only to see that everything runs")
+    return flags
+
+
+def main() -> None:
+    options = parser(__doc__).parse_args()
+    report: dict[str, Any] = {"machine": machine(), "tiny": options.tiny, "rows": []}
+    for row in rows(options, report["machine"]["backend"] == "gpu"):
+        print(describe(row), flush=True)
+        report["rows"].append(row)
+        processes.write_json(options.json, report)
+
+
+if __name__ == "__main__":
+    main()

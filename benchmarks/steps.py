@@ -1,0 +1,115 @@
+"""Times one implementation's steps on request, in a process of its own. `compare.py` drives it.
+
+Each line of standard input is a JSON request, answered by a line of JSON. The first request for a
+step builds it and runs it once, compilation included; later ones give the seconds per step.
+"""
+
+import itertools
+import json
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+# Each step function runs for a while, waits for the device, and returns how many steps it took.
+Steps = Callable[[], int]
+
+_SECONDS_PER_SAMPLE = 0.25
+_RATE = 0.01  # Low enough that random data stays finite; the rate does not affect the time.
+
+
+def _data(count: int) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(0)
+    images = rng.integers(256, size=(count, 32, 32, 3), dtype=np.uint8)
+    return images, rng.integers(10, size=count, dtype=np.int32)
+
+
+def ours(model: str, kind: str, batch: int, poisons: int, epoch: int) -> Steps:
+    """What the command line runs. `craft-library` is a user's own `jit(grad(matching_loss))`."""
+    import jax
+
+    from gtdp_jax import backend, matching_loss, models, training
+    from gtdp_jax.augment import RandomShift
+    from gtdp_jax.poisoning.crafting import Crafter, aim
+    from gtdp_jax.poisoning.search import Search
+    from gtdp_jax.tasks import catalog, classifiers
+
+    network = models.Classifier(catalog.MODELS[model].body, dtype=catalog.precision("auto"))
+    augment, key = RandomShift(network.mean), jax.random.key(0)
+    if kind.startswith("train"):
+        images, labels = _data(batch * epoch)
+        keys = list(jax.random.split(key, classifiers.side_by_side() if kind != "train" else 1))
+        recipe = training.Recipe(_RATE, batch, epochs=1000)
+        trainer = training.Trainer(network, recipe, images.shape, augment)
+        run, done = trainer.run(keys, images, labels), 0
+
+        def train() -> int:
+            nonlocal done
+            before = done
+            done, states = next(run)
+            jax.block_until_ready(states)
+            return (done - before) * len(keys)
+
+        return train
+
+    images, labels = _data(poisons)
+    variables = jax.jit(network.init)(key, training.to_float(images[:1]))
+    surrogate = backend.jit(aim)(*training.as_function(network, variables), images[:10], 3)
+    if kind == "craft":
+        crafter = Crafter(steps=10_000, augment=augment, chunk_size=catalog.chunk_size(model))
+        search = Search(crafter, retrains=0).run(key, lambda *_: [surrogate], images, labels)
+        return _waiting(lambda: next(search), jax.block_until_ready)
+
+    gradient = jax.jit(jax.grad(matching_loss, argnums=2))
+    inputs = (*surrogate[:2], training.to_float(images), jax.device_put(labels), surrogate[2])
+    return _waiting(lambda: gradient(*inputs), jax.block_until_ready)
+
+
+def pytorch(side: str, model: str, kind: str, batch: int, poisons: int, epoch: int) -> Steps:
+    from benchmarks import torch_baselines, torch_models
+
+    baseline = torch_baselines.BASELINES[side](torch_models.Classifier(model))
+    if kind == "train":
+        run = baseline.train(*_data(batch * epoch), batch, itertools.repeat(_RATE))
+        count = epoch if torch_baselines.ON_GPU else 1
+        return _waiting(lambda: next(run), lambda _: torch_baselines.wait(), count)
+    images, labels = _data(poisons)
+    target = baseline.target_gradient(images[:10], 3)
+    crafting = torch_baselines.Crafting(images, labels, 16 / 255)
+    return _waiting(lambda: crafting.step(baseline, target, 0.1), lambda _: torch_baselines.wait())
+
+
+def _waiting(step: Callable[[], Any], wait: Callable[[Any], Any], count: int = 1) -> Steps:
+    def steps() -> int:
+        for _ in range(count):
+            result = step()
+        wait(result)
+        return count
+
+    return steps
+
+
+def main() -> None:
+    side = sys.argv[1]
+    answers, sys.stdout = sys.stdout, sys.stderr
+    if side == "ours":
+        from gtdp_jax import backend
+
+        backend.reuse_cpu_memory()
+    built: dict[str, Steps] = {}
+    for line in sys.stdin:
+        began, count = time.perf_counter(), 0
+        if line not in built:
+            request = json.loads(line)
+            built[line] = ours(**request) if side == "ours" else pytorch(side, **request)
+            built[line]()
+            count = 1
+        while count == 0 or time.perf_counter() - began < _SECONDS_PER_SAMPLE:
+            count += built[line]()
+        print((time.perf_counter() - began) / count, file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(autouse=True)
+def _true_float32(request):
+    """A GPU multiplies float32 in TF32 by default, which is too coarse for numerical checks."""
+    numerical = request.node.get_closest_marker("numerical")
+    with jax.default_matmul_precision("highest" if numerical else None):
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real data that docs/development.md describes."""
+    if "GTDP_TEST_DATA" not in os.environ:
+        pytest.skip("GTDP_TEST_DATA is not set")
+    return Path(os.environ["GTDP_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def cifar10_dir():
+    if "GTDP_TEST_CIFAR10" not in os.environ:
+        pytest.skip("GTDP_TEST_CIFAR10 is not set")
+    return Path(os.environ["GTDP_TEST_CIFAR10"])
+
+
+@pytest.fixture(scope="session")
+def cache_dir(tmp_path_factory):
+    """One cache for the session, so that tests share compiled programs."""
+    return tmp_path_factory.mktemp("cache")

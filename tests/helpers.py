@@ -1,0 +1,101 @@
+"""Small models and comparisons that several test files use."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.flatten_util import ravel_pytree
+from PIL import Image
+
+from gtdp_jax import cli
+
+TINY = ["--train-size", "128", "--test-size", "40", "--epochs", "2"]
+TINY_GTDP = [*TINY, "--steps", "4", "--retrains", "1", "--victim-runs", "2"]
+
+
+def relative_error(actual, expected):
+    actual, expected = (np.asarray(ravel_pytree(x)[0], np.float64) for x in (actual, expected))
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def smooth_net(params, images):
+    """A convolution and a dense layer in plain JAX. With no kinks, finite differences are fair."""
+    layout = ("NHWC", "HWIO", "NHWC")
+    x = jax.lax.conv_general_dilated(
+        images, params["conv"], (2, 2), "SAME", dimension_numbers=layout
+    )
+    return jnp.tanh(x).reshape(len(x), -1) @ params["dense"]
+
+
+def smooth_problem(count=7, seed=0):
+    """Parameters, images, labels and a target gradient for `smooth_net`."""
+    rng = np.random.default_rng(seed)
+
+    def tree():
+        shapes = {"conv": (3, 3, 3, 4), "dense": (16, 5)}
+        return {name: jnp.asarray(0.3 * rng.normal(size=s)) for name, s in shapes.items()}
+
+    images = jnp.asarray(rng.uniform(size=(count, 4, 4, 3)))
+    return tree(), images, jnp.asarray(rng.integers(5, size=count)), tree()
+
+
+def plain_mean_gradient(apply_fn, params, images, labels):
+    def loss(params):
+        logits = apply_fn(params, images)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    return jax.grad(loss)(params)
+
+
+def random_variables(model, seed=0):
+    """Plausible weights and statistics, without the cost of compiling `init`."""
+    rng = np.random.default_rng(seed)
+
+    def draw(path, leaf):
+        if leaf.ndim > 1:
+            return rng.normal(0, np.prod(leaf.shape[:-1]) ** -0.5, leaf.shape).astype(np.float32)
+        centre = 1 if path[-1].key in ("scale", "var") else 0
+        return rng.uniform(centre - 0.2, centre + 0.2, leaf.shape).astype(np.float32)
+
+    shapes = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, 32, 32, 3)))
+    return jax.tree.map_with_path(draw, shapes)
+
+
+def write_photos(folder, names, seed=0):
+    rng = np.random.default_rng(seed)
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(32, 32, 3), dtype=np.uint8)).save(folder / name)
+    return folder
+
+
+def gtdp(*arguments):
+    cli.main([str(argument) for argument in arguments])
+
+
+def failure(capsys, status, *arguments):
+    """The one-line message of a command that must exit with `status`."""
+    with pytest.raises(SystemExit) as stop:
+        gtdp(*arguments)
+    assert stop.value.code == status
+    lines = capsys.readouterr().err.splitlines()
+    assert lines[-1].startswith("error: ")
+    return lines[-1]
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def outputs(folder):
+    """Everything that a gtdp run found, in a form that compares bit for bit."""
+    arrays = {
+        (name, key): value.tobytes()
+        for name in ("poisons.npz", "logits.npz")
+        for key, value in np.load(folder / name).items()
+    }
+    metrics = sorted((folder / "metrics.jsonl").read_text().splitlines())
+    return arrays, metrics, read_json(folder / "results.json")["rows"]
