@@ -46,7 +46,8 @@ def augment(x: Tensor) -> Tensor:
 
 def d_mul(poison: Sequence[Tensor], target: Sequence[Tensor]) -> Tensor:
     p, t = (torch.cat([leaf.reshape(-1) for leaf in tree]) for tree in (poison, target))
-    return (p - t).square().sum() * (1 - p @ t / (p.square().sum() * t.square().sum()).sqrt())
+    cosine = (p * t).sum() / (p.square().sum() * t.square().sum()).sqrt()
+    return (p - t).square().sum() * (1 - cosine)
 
 
 class _Images(data.Dataset):

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import importlib
+import logging
 import sys
 import types
 import typing
@@ -68,6 +69,8 @@ def _run(settings: Settings) -> None:
     from gtdp_jax.runs.cache import cached_compilation
 
     backend.reuse_cpu_memory()
+    for name in "absl", "asyncio":  # Orbax logs a traceback per array before it raises.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         with cached_compilation(settings.cache_dir):
             importlib.import_module(f"gtdp_jax.tasks.{settings.task}").run(settings)

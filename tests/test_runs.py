@@ -101,7 +101,7 @@ def test_a_full_disk_stops_the_run_and_keeps_the_last_checkpoint(
 
     def fill_the_disk_at_step_two(path, tree):
         resource.setrlimit(
-            resource.RLIMIT_FSIZE, (20_000 if path.stem == "2" else limits[0], limits[1])
+            resource.RLIMIT_FSIZE, (20_000 if path.parent.stem == "2" else limits[0], limits[1])
         )
         try:
             save(path, tree)

@@ -87,9 +87,10 @@ def poisoning_text(results: Results) -> str:
 
 def training_text(results: Results) -> str:
     [row] = results["rows"]
+    accuracy = row["validation_accuracy"]["mean"]
     return (
         f"Trained on {results['train_size']:,} images of {_data(results)}, {row['model']} gets "
-        f"{percent(row['validation_accuracy']['mean'])} of {results['test_size']:,} test images right."
+        f"{percent(accuracy)} of {results['test_size']:,} test images right."
     )
 
 

@@ -1,6 +1,7 @@
 """Pytrees on disk. This is the only module that knows Orbax."""
 
 import functools
+import os
 import re
 import time
 from collections.abc import Callable
@@ -17,13 +18,14 @@ PyTree = Any
 
 def save(path: epath.Path, tree: PyTree) -> None:
     """Writes a new folder, and returns only when it is whole. Raises `OSError` otherwise."""
+    path.parent.mkdir(exist_ok=True)
     try:
         _checkpointer().save(path.resolve(), jax.device_get(tree))
     except ValueError as error:  # How TensorStore reports the system's errors.
-        cause = re.search(r"\[OS error \d+: (?:[A-Z]+ )?(.*?)\]", str(error))
-        if cause is None:
+        code = re.search(r"os_error_code='(\d+)'", str(error))
+        if code is None:
             raise
-        raise OSError(cause[1]) from error
+        raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
 
 
 def restore(path: epath.Path, like: PyTree) -> PyTree:
@@ -43,7 +45,7 @@ class Series:
     def latest(self, like: Callable[[], PyTree]) -> PyTree | None:
         """None if there is no checkpoint. `like` gives the shapes, and is called if there is."""
         steps = self._steps()
-        return restore(self._path / str(max(steps)), like()) if steps else None
+        return restore(self._path / str(max(steps)) / "state", like()) if steps else None
 
     def due(self) -> bool:
         return time.monotonic() - self._saved_at >= self._seconds_between
@@ -51,7 +53,7 @@ class Series:
     def save(self, step: int, tree: PyTree) -> None:
         older = self._steps()
         with files.staged(self._path / str(step)) as partial:
-            save(partial, tree)
+            save(partial / "state", tree)
         for old in older:
             files.remove(self._path / str(old))
         self._saved_at = time.monotonic()

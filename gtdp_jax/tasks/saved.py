@@ -41,7 +41,6 @@ class Trained(NamedTuple):
 def save(path: epath.Path, trained: Trained) -> None:
     card = {"format": FORMAT, **dataclasses.asdict(trained.blueprint), "curve": trained.curve}
     with files.staged(path) as partial:
-        partial.mkdir()
         checkpoints.save(partial / "variables", trained.variables)
         files.write_json(partial / _CARD, card)
 
