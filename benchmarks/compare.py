@@ -5,6 +5,7 @@ python benchmarks/compare.py --json FILE [--only NAME...] [--data-dir CIFAR10] [
 
 import argparse
 import contextlib
+import itertools
 import json
 import shutil
 import statistics
@@ -14,7 +15,7 @@ import typing
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
@@ -41,53 +42,56 @@ def machine() -> dict[str, Any]:
     return found
 
 
+class Job(NamedTuple):
+    side: str
+    model: str
+    kind: str  # "train" or "craft", or a variant of ours such as "craft-library".
+
+
 def step_rows(models: Sequence[str], on_gpu: bool, repeats: int, tiny: bool) -> Iterator[Row]:
     """Seconds per step. Each of our variants stands beside PyTorch's one way to do that step."""
     kinds = ["train", "craft", "craft-library", *(["train-victims"] if on_gpu else [])]
-    sizes = {"poisons": 8 if tiny else 500 if on_gpu else 128, "epoch": 2 if tiny else 100}
+    poisons = 8 if tiny else 500 if on_gpu else 128
 
-    def request(model: str, kind: str) -> dict[str, Any]:
-        batch = 8 if tiny else 64 if model == "small" else 128
-        return {"model": model, "kind": kind, "batch": batch, **sizes}
+    def batch(model: str) -> int:
+        return 8 if tiny else 64 if model == "small" else 128
 
-    def warm_up(worker: Worker, requests: list[dict[str, Any]]) -> list[float]:
-        return [worker.seconds(request) for request in requests]
+    def seconds(job: Job) -> float:
+        sizes = {"batch": batch(job.model), "poisons": poisons, "epoch": 2 if tiny else 100}
+        return workers[owner(job)].seconds({"model": job.model, "kind": job.kind, **sizes})
 
-    # A GPU's host has the cores to compile every model at once; a laptop has not the memory.
-    for group in [models] if on_gpu else [[model] for model in models]:
-        with contextlib.ExitStack() as stack, ThreadPoolExecutor(16 if on_gpu else 1) as pool:
-            workers, first = {}, {}
-            for side in SIDES:
-                for model in group:
-                    # XLA picks kernels by timing them, which a second XLA on the GPU would upset.
-                    if side != "ours" or model == group[0]:
-                        worker = stack.enter_context(contextlib.closing(Worker(side)))
-                    for kind in kinds if side == "ours" else kinds[:2]:
-                        workers[model, kind, side] = worker
-            for worker in dict.fromkeys(workers.values()):
-                jobs = [job for job, owner in workers.items() if owner is worker]
-                first[tuple(jobs)] = pool.submit(warm_up, worker, [request(*j[:2]) for j in jobs])
-            warm = {j: s for js, f in first.items() for j, s in zip(js, f.result(), strict=True)}
+    def owner(job: Job) -> tuple[str, str]:
+        # Ours share a process: XLA picks kernels by timing them, which a second XLA would upset.
+        return job.side, "" if job.side == "ours" else job.model
 
-            for model in group:
-                samples: dict[tuple[str, ...], list[float]] = {
-                    j: [] for j in workers if j[0] == model
-                }
-                for _ in range(1 + repeats):  # The first round finishes warming up.
-                    for job, times in samples.items():
-                        times.append(workers[job].seconds(request(*job[:2])))
-                for kind in kinds:
-                    plain = kind.partition("-")[0]
-                    own = {s: (model, kind if s == "ours" else plain, s) for s in SIDES}
-                    times_of = {side: samples[job][1:] for side, job in own.items()}
-                    yield {
-                        "name": f"{model}/{kind}",
-                        **{side: statistics.median(t) for side, t in times_of.items()},
-                        "spread": {side: [min(t), max(t)] for side, t in times_of.items()},
-                        "first_call": {side: warm[job] for side, job in own.items()},
-                        "images": request(model, kind)["batch" if plain == "train" else "poisons"],
-                        "n": repeats,
-                    }
+    jobs = [
+        Job(side, model, kind)
+        for model in models
+        for side in SIDES
+        for kind in (kinds if side == "ours" else kinds[:2])
+    ]
+    with contextlib.ExitStack() as stack:
+        workers = {
+            key: stack.enter_context(contextlib.closing(Worker(key[0])))
+            for key in dict.fromkeys(map(owner, jobs))
+        }
+        with ThreadPoolExecutor(len(jobs) if on_gpu else 1) as pool:
+            first_call = dict(zip(jobs, pool.map(seconds, jobs), strict=True))
+        rounds = [{job: seconds(job) for job in jobs} for _ in range(1 + repeats)]
+
+    for model, kind in itertools.product(models, kinds):
+        plain = kind.partition("-")[0]
+        compared = [Job(side, model, kind if side == "ours" else plain) for side in SIDES]
+        # The first round finishes the warming up.
+        times = {job.side: [sample[job] for sample in rounds[1:]] for job in compared}
+        yield {
+            "name": f"{model}/{kind}",
+            **{side: statistics.median(values) for side, values in times.items()},
+            "spread": {side: [min(values), max(values)] for side, values in times.items()},
+            "first_call": {job.side: first_call[job] for job in compared},
+            "images": batch(model) if plain == "train" else poisons,
+            "n": repeats,
+        }
 
 
 def trial_row(data_dir: Path | None, target: Path | None, tiny: bool) -> Row:
@@ -132,8 +136,9 @@ def trial_row(data_dir: Path | None, target: Path | None, tiny: bool) -> Row:
 
 def rows(options: argparse.Namespace, on_gpu: bool) -> Iterator[Row]:
     models = [name for name in options.only if name != TRIAL]
-    if models:
-        yield from step_rows(models, on_gpu, options.repeats, options.tiny)
+    # A GPU's host has the cores to compile every model at once; a laptop has not the memory.
+    for group in [models] if on_gpu and models else [[model] for model in models]:
+        yield from step_rows(group, on_gpu, options.repeats, options.tiny)
     if TRIAL in options.only:
         yield trial_row(options.data_dir, options.target, options.tiny)
 

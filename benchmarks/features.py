@@ -46,7 +46,7 @@ def network(body: Any) -> tuple[Any, Any]:
 
 
 def crafting_memory(images: np.ndarray) -> Rows:
-    """XLA's own account of a ResNet-18 step's working memory, and chunked against unchunked."""
+    """XLA's account of a ResNet-18 step's working memory, and chunked against unchunked."""
     key, (apply_fn, params) = jax.random.key(0), network(models.ResNet18())
     surrogates = [Surrogate(apply_fn, params, params)]
     for count, chunk_size in (500, 125), (5000, 125), (500, None), (5000, None):
@@ -54,7 +54,10 @@ def crafting_memory(images: np.ndarray) -> Rows:
         poisons = training.to_float(images[:count])
         compiled = slope.lower(key, surrogates, poisons, 3).compile()
         megabytes = compiled.memory_analysis().temp_size_in_bytes / 1e6
-        yield {"name": f"crafting memory/{count} poisons/chunk {chunk_size}", "megabytes": megabytes}
+        yield {
+            "name": f"crafting memory/{count} poisons/chunk {chunk_size}",
+            "megabytes": megabytes,
+        }
 
     apply_fn, params = network(models.SmallNet())  # Small, so that 5,000 fit unchunked.
     surrogates = [Surrogate(apply_fn, params, params)]

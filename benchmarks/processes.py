@@ -1,10 +1,12 @@
 """Runs each implementation in a process of its own, as its users would."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,6 +29,7 @@ class Worker:
 
     def __init__(self, side: str):
         self._side = side
+        self._turn = threading.Lock()
         self._process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.steps", side],
             stdin=subprocess.PIPE,
@@ -36,12 +39,12 @@ class Worker:
         )
 
     def seconds(self, request: dict[str, Any]) -> float:
-        print(json.dumps(request), file=self._process.stdin, flush=True)
         assert self._process.stdout is not None
-        answer = self._process.stdout.readline()
-        if not answer:
-            raise RuntimeError(f"{self._side} failed on {request}; its error is above")
-        return float(answer)
+        with self._turn, contextlib.suppress(BrokenPipeError):
+            print(json.dumps(request), file=self._process.stdin, flush=True)
+            if answer := self._process.stdout.readline():
+                return float(answer)
+        raise RuntimeError(f"{self._side} failed on {request}; its error is above")
 
     def close(self) -> None:
         self._process.kill()
@@ -66,9 +69,8 @@ def python(arguments: Sequence[object], side: str = "ours") -> Finished:
         output.seek(0)
         if process.returncode:
             raise RuntimeError(f"{' '.join(command)} failed:\n{output.read()[-2000:]}")
-        return Finished(
-            seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 976.56), output.read()
-        )
+        unit = 1 if sys.platform == "darwin" else 1024
+        return Finished(seconds, usage.ru_maxrss * unit / 1e6, output.read())
 
 
 def gtdp(flags: Sequence[object], workdir: Path, cache: Path) -> tuple[Finished, dict[str, Any]]:

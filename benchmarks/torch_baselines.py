@@ -66,7 +66,7 @@ class Published:
     fused: bool | None = None
 
     def __init__(self, model: nn.Module):
-        self.model = model.to(DEVICE, memory_format=self.layout)
+        self.model = model.to(DEVICE, memory_format=self.layout)  # type: ignore[call-overload]
         self._training_loss = self.compile(lambda x, labels: self.loss(augment(x), labels))
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:

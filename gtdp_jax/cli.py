@@ -60,7 +60,11 @@ def parse(argv: Sequence[str]) -> Settings:
             f"--task={chosen.task} does not take {unknown[0]}. "
             f"See --task={chosen.task} --help for its flags."
         )
-    return kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in vars(values).items()})
+    frozen: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in vars(values).items()
+    }
+    return kind(**frozen)
 
 
 def _run(settings: Settings) -> None:
@@ -84,7 +88,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _add(parser: argparse.ArgumentParser, field: dataclasses.Field[Any], default: Any) -> None:
-    kind, options = field.type, dict[str, Any]()
+    kind: Any = field.type
+    options: dict[str, Any] = {}
     if typing.get_origin(kind) is tuple:
         options["nargs"] = "+"
     if typing.get_origin(kind) in (tuple, types.UnionType):

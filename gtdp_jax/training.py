@@ -229,7 +229,7 @@ def to_float(images: ArrayLike) -> jax.Array:
 class _Evaluate:
     model: nn.Module
 
-    def __call__(self, fixed: PyTree, params: PyTree, images: jax.Array) -> jax.Array:
+    def __call__(self, fixed: PyTree, params: PyTree, images: jax.Array) -> Any:
         return self.model.apply({**fixed, "params": params}, images, train=False)
 
 

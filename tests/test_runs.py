@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from gtdp_jax import d_ed
 from gtdp_jax.runs import cache, checkpoints, files
-from gtdp_jax.tasks import classifiers, seeds
+from gtdp_jax.tasks import catalog, classifiers, seeds
 from gtdp_jax.training import Trainer
 from tests.helpers import TINY, TINY_GTDP, failure, gtdp, outputs
 
@@ -126,6 +127,12 @@ def test_a_loss_that_is_not_finite_is_never_saved(fresh, tmp_path, capsys, monke
     assert "stopped being finite by step 2" in failure(capsys, 1, *flags)
     assert [path.name for path in (tmp_path / "run/checkpoints/small").iterdir()] == ["1"]
     assert not [path for path in (tmp_path / "run-cache/models").iterdir() if path.is_dir()]
+
+
+def test_a_matching_loss_that_is_not_finite_gives_no_poisons(fresh, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(catalog.LOSSES, "mul", lambda p, t: jnp.log(-d_ed(p, t)))
+    assert "matching loss stopped being finite" in failure(capsys, 1, *TINY_GTDP, *fresh("run"))
+    assert not (tmp_path / "run/poisons.npz").exists()
 
 
 def test_surrogates_and_victims_never_share_a_seed():

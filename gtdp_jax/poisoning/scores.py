@@ -33,7 +33,7 @@ def rates(
     adversarial_class: int,
 ) -> dict[str, Any]:
     """Each headline rate for the victims, and again with the prefix `clean_` for the controls."""
-    result = {}
+    result: dict[str, Any] = {}
     for prefix, (logits, test) in ("", victims), ("clean_", controls):
         views = logits.argmax(-1)
         events = {

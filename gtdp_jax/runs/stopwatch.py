@@ -53,12 +53,12 @@ class Stopwatch:
     def _current(self) -> str:
         return self._open[-1] if self._open else "other"
 
-    def _hear(self, event: str, start: float, end: float, **_: Any) -> None:
+    def _hear(self, event: str, start_time: float, end_time: float, **_: Any) -> None:
         if event not in _EVENTS:
             return
-        own = end - start
-        while self._events and self._events[-1][0] >= start:  # Nested ones were heard first.
+        own = end_time - start_time
+        while self._events and self._events[-1][0] >= start_time:  # Nested ones were heard first.
             own -= self._events.pop()[1]
-        self._events.append((start, end - start))
+        self._events.append((start_time, end_time - start_time))
         self._seconds[_EVENTS[event]] += own
         self._seconds[self._current()] -= own

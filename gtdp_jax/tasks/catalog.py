@@ -10,7 +10,7 @@ from gtdp_jax import distances, models
 from gtdp_jax.data_pipelines import cifar10, shapes
 from gtdp_jax.data_pipelines.dataset import Dataset
 from gtdp_jax.tasks.progress import say
-from gtdp_jax.tasks.settings import Settings
+from gtdp_jax.tasks.settings import Precision, Settings
 from gtdp_jax.training import Recipe
 
 
@@ -47,7 +47,7 @@ def chunk_size(model: str) -> int:
     return MODELS[model].cpu_chunk_size if on_cpu else ACCELERATOR_CHUNK_SIZE
 
 
-def precision(name: str) -> str:
+def precision(name: Precision) -> Precision:
     """Resolves "auto": bfloat16 on TPUs and on NVIDIA GPUs from Ampere on."""
     if name != "auto":
         return name

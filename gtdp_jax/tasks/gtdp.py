@@ -45,7 +45,8 @@ def _attack(trial: Trial, run: Run) -> dict[str, Any]:
         views, test = np.split(logits, [len(target.images)], axis=1)
         return scores.Verdicts(views, test.argmax(-1))
 
-    rows, logits = [], {}
+    rows = []
+    logits: dict[str, np.ndarray] = {}
     for model in settings.victims:
         victim_jobs, control_jobs = (
             [Job(f"{prefix}{model}-{n}", seeds.victim(n)) for n in range(settings.victim_runs)]

@@ -11,6 +11,7 @@ import platformdirs
 from gtdp_jax.errors import InputError
 
 Model = Literal["small", "convnet64", "vgg11", "resnet18"]
+Precision = Literal["auto", "float32", "bfloat16"]
 
 _CACHE = platformdirs.user_cache_path("gtdp-jax")
 
@@ -43,7 +44,7 @@ class Settings:
     test_size: int | None = _flag(None, "use only the first test images", least=1)
     model: Model = _flag("resnet18", "the classifier; in gtdp, the surrogate")
     epochs: int | None = _flag(None, "of each training; by default the model's own", least=1)
-    precision: Literal["auto", "float32", "bfloat16"] = _flag(
+    precision: Precision = _flag(
         "auto", "of activations; auto is bfloat16 on accelerators that have it"
     )
     checkpoint_seconds: float = _flag(60.0, "between checkpoints", least=0, incidental=True)
