@@ -23,7 +23,7 @@ class Architecture(NamedTuple):
 ACCELERATOR_CHUNK_SIZE = 512
 MODELS = {
     "small": Architecture(
-        models.SmallNet(), Recipe(0.1, batch_size=64, epochs=12, drops=None), 512
+        models.SmallNet(), Recipe(0.1, batch_size=64, epochs=10, drops=None), 512
     ),
     "convnet64": Architecture(models.ConvNet64(), Recipe(0.01)),
     "vgg11": Architecture(models.VGG11(), Recipe(0.01)),
