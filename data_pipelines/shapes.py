@@ -58,7 +58,7 @@ CLASSES = tuple(SOLIDS)
 
 _TRAIN, _TEST, _OBJECT = range(3)  # Independent random streams.
 _BLOCK = 500  # Pictures per seed, so that a smaller set is the front of a larger one.
-_CONTRAST = 0.4
+_CONTRAST = 0.6
 _GRAIN = 0.03
 
 
@@ -80,7 +80,7 @@ def target(label: int, number: int) -> Target:
     one = _random_scenes(rng, label, 1)
     one = one._replace(
         colour=(one.colour + _typical_colour(label)) / 2,
-        marking=0.3 * one.marking / np.linalg.norm(one.marking),
+        marking=0.35 * one.marking / np.linalg.norm(one.marking),
         bands=np.array([[0, 16, 0]]),
         elevation=np.array([0.45]),
         zoom=np.array([0.95]),
@@ -133,7 +133,7 @@ def _random_scenes(rng: np.random.Generator, label: int, count: int) -> Scenes:
         offset=rng.uniform(-0.15, 0.15, (count, 2)),
         stretch=rng.uniform(0.75, 1, (count, 3)),
         colour=(_typical_colour(label) + rng.uniform(0.1, 0.9, (count, 3))) / 2,
-        marking=rng.normal(0, 0.1, (count, 3)),
+        marking=rng.normal(0, 0.06, (count, 3)),
         bands=rng.normal(0, 5, (count, 3)),
         light=rng.uniform((-0.65, 0.1, 0.2), (0.65, 0.5, 0.7), (count, 3)),
         backdrop=rng.uniform(0.35, 0.6, (count, 1, 1, 3)) + _clutter(rng, count),

@@ -12,7 +12,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "target_class": "mug",
         "adversarial_class": "can",
         "budget": 0.05,
-        "steps": 100,
+        "steps": 60,
         "retrains": 2,
         "victim_runs": 3,
     },
