@@ -61,7 +61,8 @@ def from_folder(path: Path, size: tuple[int, int]) -> Target:
 
 def evenly_spaced(target: Target, count: int) -> np.ndarray:
     """A mask of `count` known views, each in the middle of its share of the sequence."""
-    return _mask(target, count, (2 * np.arange(count) + 1) * len(target.images) // (2 * count))
+    _check_count(target, count)
+    return _mask(target, (2 * np.arange(count) + 1) * len(target.images) // (2 * count))
 
 
 def arc(target: Target, count: int) -> np.ndarray:
@@ -69,7 +70,8 @@ def arc(target: Target, count: int) -> np.ndarray:
 
     They are the middle ones, so that distances to them hold whether or not the ends meet.
     """
-    return _mask(target, count, np.arange(count) + (len(target.images) - count) // 2)
+    _check_count(target, count)
+    return _mask(target, np.arange(count) + (len(target.images) - count) // 2)
 
 
 def named(target: Target, names: Sequence[str]) -> np.ndarray:
@@ -83,14 +85,18 @@ def named(target: Target, names: Sequence[str]) -> np.ndarray:
         raise DataError(
             f"{target.name} has no view {error}. Its views are named like {target.names[0]!r}."
         ) from None
-    return _mask(target, len(chosen), np.array(sorted(chosen)))
+    _check_count(target, len(chosen))
+    return _mask(target, np.array(sorted(chosen)))
 
 
-def _mask(target: Target, count: int, numbers: np.ndarray) -> np.ndarray:
+def _mask(target: Target, numbers: np.ndarray) -> np.ndarray:
+    return np.isin(np.arange(len(target.images)), numbers)
+
+
+def _check_count(target: Target, count: int) -> None:
     views = len(target.images)
     if count >= views:
         raise DataError(
             f"{target.name} has {views} distinct views, so {count} known views leave none to "
             "hold out. Add photos, or know fewer."
         )
-    return np.isin(np.arange(views), numbers)

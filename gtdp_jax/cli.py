@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import importlib
 import logging
+import os
 import sys
 import types
 import typing
@@ -21,7 +22,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         settings = parse(sys.argv[1:] if argv is None else argv)
         _run(settings)
-    except (InputError, RunError) as error:
+    except BrokenPipeError:  # As under `| head`. Python would complain again on closing it.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (InputError, RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:

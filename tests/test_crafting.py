@@ -97,9 +97,11 @@ def test_retraining_follows_the_authors_periods(retrains, period):
 
 def test_there_are_exactly_as_many_retrainings_as_asked_for():
     for steps in range(1, 40):
-        for retrains in range(steps):
+        for retrains in range(steps + 1):
             search = Search(Crafter(steps=steps), retrains)
-            assert {search.stage(done)[1] for done in range(steps)} == set(range(retrains + 1))
+            assert {search.stage(done)[1] for done in range(steps)} - {0} == set(
+                range(1, retrains + 1)
+            )
 
 
 def test_retraining_sees_the_current_poisons_and_restarts_begin_clean():

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from gtdp_jax import d_ed
+from gtdp_jax import cli, d_ed, models
+from gtdp_jax.data_pipelines import shapes
 from gtdp_jax.runs import cache, checkpoints, files
 from gtdp_jax.tasks import catalog, classifiers, seeds
 from gtdp_jax.training import Trainer
@@ -135,6 +136,22 @@ def test_a_matching_loss_that_is_not_finite_gives_no_poisons(fresh, tmp_path, ca
     assert not (tmp_path / "run/poisons.npz").exists()
 
 
+def test_the_cache_key_covers_what_shapes_a_model(tmp_path, monkeypatch):
+    def key(*flags, model="small", size=20, number=0):
+        settings = cli.parse(["--precision=float32", "--cache-dir", str(tmp_path), *flags])
+        maker = classifiers.Classifiers(settings, shapes.load(size, 1), None, None)
+        return maker._cache_key(model, classifiers.Job("any", seeds.victim(number)))
+
+    assert key() == key("--loss=cos", "--epsilon=8")
+    keys = [key(), key(model="vgg11"), key(size=30), key(number=1)]
+    keys += map(key, ["--seed=1", "--epochs=3", "--precision=bfloat16"])
+    narrow = catalog.MODELS["small"]._replace(body=models.SmallNet(widths=(4, 4, 4, 4)))
+    monkeypatch.setitem(catalog.MODELS, "small", narrow)
+    keys.append(key())
+    monkeypatch.setattr(classifiers, "_training_code", lambda: "edited")
+    assert len({*keys, key()}) == 9
+
+
 def test_surrogates_and_victims_never_share_a_seed():
     streams = [seeds.victim(n) for n in range(4)]
     streams += [seeds.surrogate(m, r, t) for m in range(2) for r in range(2) for t in range(2)]
@@ -143,10 +160,10 @@ def test_surrogates_and_victims_never_share_a_seed():
 
 
 def test_the_cache_drops_the_least_recently_used_but_nothing_in_use(tmp_path):
-    models, (a, b, c, d) = cache.ModelCache(tmp_path, 250_000), (letter * 64 for letter in "abcd")
+    store, (a, b, c, d) = cache.ModelCache(tmp_path, 250_000), (letter * 64 for letter in "abcd")
 
     def use(key):
-        with models.entry(key, on_wait=pytest.fail) as path:
+        with store.entry(key, on_wait=pytest.fail) as path:
             if not path.exists():
                 files.write_bytes(path / "weights", bytes(100_000))
         time.sleep(0.02)
@@ -157,7 +174,7 @@ def test_the_cache_drops_the_least_recently_used_but_nothing_in_use(tmp_path):
     for key in a, b, a, c:
         use(key)
     assert kept() == [a, c]
-    with models.entry(a, on_wait=pytest.fail):
+    with store.entry(a, on_wait=pytest.fail):
         os.utime(tmp_path / "models" / a, (0, 0))
         use(d)
         assert a in kept()

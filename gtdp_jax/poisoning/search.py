@@ -37,8 +37,8 @@ class Search:
     restarts: int = 1
 
     def __post_init__(self) -> None:
-        if not 0 <= self.retrains < self.crafter.steps or self.restarts < 1:
-            raise ValueError("a search needs a restart, and more steps than retrainings")
+        if not 0 <= self.retrains <= self.crafter.steps or self.restarts < 1:
+            raise ValueError("a search needs a restart, and no more retrainings than steps")
 
     @property
     def steps(self) -> int:
@@ -61,9 +61,9 @@ class Search:
 
     def init(self, key: jax.Array, bases: ArrayLike) -> SearchState:
         craft = self.crafter.init(_keys(key, 0)[0], bases)
-        clean = self.crafter.poisons(craft._replace(delta=jnp.zeros_like(craft.delta)), bases)
+        start = self.crafter.poisons(craft, bases)
         curves = CraftInfo(*jnp.zeros((3, self.restarts, self.crafter.steps)))
-        return SearchState(jnp.int32(0), craft, clean, clean, jnp.float32(jnp.inf), curves)
+        return SearchState(jnp.int32(0), craft, start, start, jnp.float32(jnp.inf), curves)
 
     def step(
         self,
@@ -77,18 +77,18 @@ class Search:
         restart, step = jnp.divmod(state.done, self.crafter.steps)
         step_key = _keys(key, restart)[1]
         craft, info = self.crafter.step(step_key, state.craft, surrogates, bases, labels)
-        poisons = self.crafter.poisons(craft, bases)
-        retrain = jnp.isin(craft.step, jnp.array(self.retrain_before, int))
         last = craft.step == self.crafter.steps
         # D_mul's scale differs between surrogates, so the authors rank its restarts by angle.
         score = 1 - info.cosine if self.crafter.distance is d_mul else info.loss
         better = last & ~(score >= state.best_score)
         fresh = self.crafter.init(_keys(key, restart + 1)[0], bases)
+        following = jax.tree.map(functools.partial(jnp.where, last), fresh, craft)
+        retrain = jnp.isin(following.step, jnp.array(self.retrain_before, int))
         return SearchState(
             done=state.done + 1,
-            craft=jax.tree.map(functools.partial(jnp.where, last), fresh, craft),
-            trained_on=jnp.where(retrain, poisons, state.trained_on),
-            best=jnp.where(better, poisons, state.best),
+            craft=following,
+            trained_on=jnp.where(retrain, self.crafter.poisons(following, bases), state.trained_on),
+            best=jnp.where(better, self.crafter.poisons(craft, bases), state.best),
             best_score=jnp.where(better, score, state.best_score),
             curves=jax.tree.map(lambda c, x: c.at[restart, step].set(x), state.curves, info),
         )

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-import statistics
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -91,16 +90,14 @@ class Classifiers:
         ):
             jax.block_until_ready(states)
             clock.append(time.monotonic())
-        return float(statistics.median_low(np.diff(clock))) * trainer.steps
+        return float(np.diff(clock).min()) * trainer.steps
 
     def _cache_key(self, model: str, job: Job) -> str:
         return files.fingerprint(
             {
                 "data": self._dataset.train_digest,
-                "model": dataclasses.asdict(self.blueprint(model)),
-                "recipe": dataclasses.asdict(self.trainer(model).recipe),
-                "augment": repr(self.trainer(model).augment),
-                "precision": self._settings.precision,
+                "blueprint": dataclasses.asdict(self.blueprint(model)),
+                "trainer": repr(self.trainer(model)),  # Layers, precision, recipe, augmentation.
                 "seed": [self._settings.seed, *job.stream],
                 "code": _training_code(),
                 "jax": [jax.__version__, jax.default_backend()],
@@ -170,6 +167,6 @@ def _curve(state: TrainState, epochs: int) -> list[dict[str, float]]:
 @functools.cache
 def _training_code() -> str:
     """A digest of the source that shapes a model, so that no edit can meet a stale cache."""
-    sources = [Path(str(module.__file__)) for module in (training, augment, seeds, catalog)]
+    sources = [Path(str(module.__file__)) for module in (training, augment, seeds)]
     sources += sorted(Path(models.__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -103,10 +103,10 @@ class GtdpSettings(Settings):
             )
         if self.budget > 1:
             raise InputError(f"--budget is a fraction, such as 0.01 for 1%, not {self.budget:g}.")
-        if self.retrains >= self.steps:
+        if self.retrains > self.steps:
             raise InputError(
-                f"--retrains {self.retrains} needs more than --steps {self.steps}, since a step "
-                "comes before and after each retraining. Lower --retrains or raise --steps."
+                f"--retrains {self.retrains} is more retrainings than --steps {self.steps}. "
+                "Lower the first or raise the second."
             )
 
 
