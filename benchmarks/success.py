@@ -46,17 +46,17 @@ def main() -> None:
     options, rest = flags.parse_known_args()
     targets = options.targets or [None] * len(options.seeds)
 
-    line("Target", "Seed", "Class", *COLUMNS.values(), "Seconds")
-    line(*["---"] * (4 + len(COLUMNS)))
+    line("Target", "Seed", "Class", *COLUMNS.values())
+    line(*["---"] * (3 + len(COLUMNS)))
     table = []
     for target, seed in zip(targets, itertools.cycle(options.seeds)):
         arguments = [*rest, "--seed", seed, *(["--target", target] if target else [])]
         workdir = options.out / files.fingerprint(arguments)[:10]
-        finished, results = processes.gtdp(arguments, workdir, options.out / "cache")
+        _, results = processes.gtdp(arguments, workdir, options.out / "cache")
         row = results["rows"][0]
         table.append([row[name]["mean"] for name in COLUMNS])
-        line(row["target"], seed, results["adversarial_class"], *table[-1], round(finished.seconds))
-    line("Mean", "", "", *map(statistics.mean, zip(*table, strict=True)), "")
+        line(row["target"], seed, results["adversarial_class"], *table[-1])
+    line("Mean", "", "", *map(statistics.mean, zip(*table, strict=True)))
 
 
 if __name__ == "__main__":

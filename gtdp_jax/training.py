@@ -193,7 +193,7 @@ def _compiled(trainer: Trainer) -> tuple[Any, Any, Any]:
             batch = jax.lax.dynamic_slice_in_dim(order, start, size)
             return step(key, state, images[batch], labels[batch])
 
-        # Not vmap: its grouped convolutions take twice as long per model on a GPU.
+        # Not vmap: its grouped convolutions took two thirds longer per model on an H100.
         return _repeat(lambda states: list(map(next_batch, keys, states, orders)), states, count)
 
     return (
