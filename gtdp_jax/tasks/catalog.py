@@ -6,7 +6,7 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 
-from gtdp_jax import distances, models
+from gtdp_jax import backend, distances, models
 from gtdp_jax.data_pipelines import cifar10, shapes
 from gtdp_jax.data_pipelines.dataset import Dataset
 from gtdp_jax.tasks.progress import say
@@ -43,8 +43,7 @@ def recipe(model: str, epochs: int | None) -> Recipe:
 
 
 def chunk_size(model: str) -> int:
-    on_cpu = jax.default_backend() == "cpu"
-    return MODELS[model].cpu_chunk_size if on_cpu else ACCELERATOR_CHUNK_SIZE
+    return MODELS[model].cpu_chunk_size if backend.on_cpu() else ACCELERATOR_CHUNK_SIZE
 
 
 def precision(name: Precision) -> Precision:
