@@ -11,7 +11,6 @@ import shutil
 import statistics
 import sys
 import tempfile
-import typing
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,10 +20,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from benchmarks import processes
 from benchmarks.processes import SIDES, Worker
-from gtdp_jax.tasks.settings import Model
+from gtdp_jax.tasks.settings import MODELS
 
-MODELS = typing.get_args(Model)
 TRIAL = "cifar10-small"
+BATCHES = {"small": 64, "levit384": 512, "swin_v2": 256}
+# On these, double backward at the usual sizes would leave the other processes no memory.
+HEAVY = ("resnet18_224", "mobilenet_v2", "swin_v2")
 TINY = ["--train-size", 128, "--test-size", 64, "--epochs", 1]
 Row = dict[str, Any]
 
@@ -51,13 +52,18 @@ class Job(NamedTuple):
 def step_rows(models: Sequence[str], on_gpu: bool, repeats: int, tiny: bool) -> Iterator[Row]:
     """Seconds per step. Each of our variants stands beside PyTorch's one way to do that step."""
     kinds = ["train", "craft", "craft-library", *(["train-victims"] if on_gpu else [])]
-    poisons = 8 if tiny else 500 if on_gpu else 128
 
     def batch(model: str) -> int:
-        return 8 if tiny else 64 if model == "small" else 128
+        return 8 if tiny else 32 if model in HEAVY and not on_gpu else BATCHES.get(model, 128)
+
+    def poisons(model: str) -> int:
+        if on_gpu:
+            return 8 if tiny else 128 if model in HEAVY else 500
+        return 8 if tiny else 32 if model in HEAVY else 128
 
     def seconds(job: Job) -> float:
-        sizes = {"batch": batch(job.model), "poisons": poisons, "epoch": 2 if tiny else 100}
+        sizes = {"batch": batch(job.model), "poisons": poisons(job.model)}
+        sizes["epoch"] = 2 if tiny else 20 if job.model in HEAVY else 100
         return workers[owner(job)].seconds({"model": job.model, "kind": job.kind, **sizes})
 
     def owner(job: Job) -> tuple[str, str]:
@@ -89,7 +95,7 @@ def step_rows(models: Sequence[str], on_gpu: bool, repeats: int, tiny: bool) -> 
             **{side: statistics.median(values) for side, values in times.items()},
             "spread": {side: [min(values), max(values)] for side, values in times.items()},
             "first_call": {job.side: first_call[job] for job in compared},
-            "images": batch(model) if plain == "train" else poisons,
+            "images": batch(model) if plain == "train" else poisons(model),
             "n": repeats,
         }
 

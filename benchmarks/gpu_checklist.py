@@ -31,7 +31,7 @@ def main() -> None:
         flags.error("JAX sees no GPU. To try the checklist on a CPU, add --tiny")
 
     def checks() -> Iterator[dict[str, Any]]:
-        pytest = ["-m", "pytest", processes.ROOT / "tests", "-q", "-m", "numerical"]
+        pytest = ["-m", "pytest", processes.ROOT / "tests", "-q", "-m", "numerical and not slow"]
         finished = processes.python([*pytest, "-n", min(8, machine["cores"])])
         yield {"name": "numerical checks", "outcome": finished.output.splitlines()[-1]}
 

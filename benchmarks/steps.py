@@ -20,9 +20,10 @@ _SECONDS_PER_SAMPLE = 0.25
 _RATE = 0.01  # Low enough that random data stays finite; the rate does not affect the time.
 
 
-def _data(count: int) -> tuple[np.ndarray, np.ndarray]:
+def _data(model: str, count: int) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(0)
-    images = rng.integers(256, size=(count, 32, 32, 3), dtype=np.uint8)
+    side = 224 if model == "resnet18_224" else 32
+    images = rng.integers(256, size=(count, side, side, 3), dtype=np.uint8)
     return images, rng.integers(10, size=count, dtype=np.int32)
 
 
@@ -39,7 +40,7 @@ def ours(model: str, kind: str, batch: int, poisons: int, epoch: int) -> Steps:
     network = models.Classifier(catalog.MODELS[model].body, dtype=catalog.precision("auto"))
     augment, key = RandomShift(network.mean), jax.random.key(0)
     if kind.startswith("train"):
-        images, labels = _data(batch * epoch)
+        images, labels = _data(model, batch * epoch)
         keys = list(jax.random.split(key, classifiers.side_by_side() if kind != "train" else 1))
         recipe = training.Recipe(_RATE, batch, epochs=1000)
         trainer = training.Trainer(network, recipe, images.shape, augment)
@@ -54,11 +55,13 @@ def ours(model: str, kind: str, batch: int, poisons: int, epoch: int) -> Steps:
 
         return train
 
-    images, labels = _data(poisons)
+    images, labels = _data(model, poisons)
     variables = jax.jit(network.init)(key, training.to_float(images[:1]))
     surrogate = backend.jit(aim)(*training.as_function(network, variables), images[:10], 3)
     if kind == "craft":
-        crafter = Crafter(steps=10_000, augment=augment, chunk_size=catalog.chunk_size(model))
+        crafter = Crafter(
+            steps=10_000, augment=augment, chunk_size=catalog.chunk_size(model, images.shape[1:])
+        )
         search = Search(crafter, retrains=0).run(key, lambda *_: [surrogate], images, labels)
         return _waiting(lambda: next(search), jax.block_until_ready)
 
@@ -70,12 +73,12 @@ def ours(model: str, kind: str, batch: int, poisons: int, epoch: int) -> Steps:
 def pytorch(side: str, model: str, kind: str, batch: int, poisons: int, epoch: int) -> Steps:
     from benchmarks import torch_baselines, torch_models
 
-    baseline = torch_baselines.BASELINES[side](torch_models.Classifier(model))
+    baseline = torch_baselines.BASELINES[side](torch_models.build(model))
     if kind == "train":
-        run = baseline.train(*_data(batch * epoch), batch, itertools.repeat(_RATE))
+        run = baseline.train(*_data(model, batch * epoch), batch, itertools.repeat(_RATE))
         count = epoch if torch_baselines.ON_GPU else 1
         return _waiting(lambda: next(run), lambda _: torch_baselines.wait(), count)
-    images, labels = _data(poisons)
+    images, labels = _data(model, poisons)
     target = baseline.target_gradient(images[:10], 3)
     crafting = torch_baselines.Crafting(images, labels, 16 / 255)
     return _waiting(lambda: crafting.step(baseline, target, 0.1), lambda _: torch_baselines.wait())

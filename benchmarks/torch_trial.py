@@ -35,11 +35,11 @@ def trial(side: str, settings: GtdpSettings) -> dict[str, float]:
     steps = settings.epochs * -(-len(labels) // 64)
     rates = np.interp((np.arange(steps) + 0.5) / steps, [0, 0.25, 1], [0, 0.1, 0]).tolist()
     torch.manual_seed(settings.seed)
-    baseline = torch_baselines.BASELINES[side](torch_models.Classifier("small"))
+    baseline = torch_baselines.BASELINES[side](torch_models.build("small"))
 
     def train(images: np.ndarray) -> None:
         # New weights in the same module, so that every training shares one torch.compile.
-        baseline.model.load_state_dict(torch_models.Classifier("small").state_dict())
+        baseline.model.load_state_dict(torch_models.build("small").state_dict())
         for _ in baseline.train(images, labels, 64, rates):
             pass
 

@@ -1,12 +1,12 @@
-"""CIFAR-10 (Krizhevsky, Nair and Hinton, 2009), from its binary edition."""
+"""CIFAR-10 (Krizhevsky, Nair and Hinton, 2009), from its binary or its Python edition."""
 
-import hashlib
 import tarfile
 import zlib
 from pathlib import Path
 
 import numpy as np
 
+from . import downloads, pickles
 from .dataset import DataError, Dataset, Split, checked_size
 
 URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
@@ -26,8 +26,9 @@ MEAN = (0.4914, 0.4822, 0.4465)
 # The deviation of the per-image means, as in the G-TDP authors' code: about half the usual one.
 STD = (0.1284, 0.1258, 0.1533)
 
-_ARCHIVE = "cifar-10-binary.tar.gz"
-_FOLDER = "cifar-10-batches-bin"
+_ARCHIVES = ("cifar-10-binary.tar.gz", "cifar-10-python.tar.gz")
+_MAX_BATCH_BYTES = 10**8
+_FOLDERS = ("cifar-10-batches-bin", "cifar-10-batches-py")
 
 
 def load(data_dir: Path, train_size: int | None = None, test_size: int | None = None) -> Dataset:
@@ -35,14 +36,14 @@ def load(data_dir: Path, train_size: int | None = None, test_size: int | None = 
     source = find(data_dir)
     if source is None:
         raise DataError(
-            f"{data_dir} holds neither {_FOLDER}/ nor {_ARCHIVE}. Put {URL} there, "
+            f"{data_dir} holds neither CIFAR-10's batches nor its archive. Put {URL} there, "
             "or leave out --data-dir to download it."
         )
     files = _read(source)
     for name, sha1 in BATCH_SHA1.items():
-        if hashlib.sha1(files.get(name, b"")).hexdigest() != sha1:
-            problem = "does not match its published checksum" if name in files else "is missing"
-            raise DataError(f"{name} in {source} {problem}. Replace it from {URL}.")
+        if name not in files and (pickled := name.removesuffix(".bin")) in files:
+            files[name] = _records(files.pop(pickled), f"{pickled} in {source}")
+        downloads.verify(files.get(name), sha1, f"{name} in {source}", URL)
     *train, test = (files[name] for name in BATCH_SHA1)
     splits = _parse(b"".join(train), train_size, "training"), _parse(test, test_size, "test")
     return Dataset("cifar10", CLASSES, *splits, MEAN, STD)
@@ -50,41 +51,47 @@ def load(data_dir: Path, train_size: int | None = None, test_size: int | None = 
 
 def find(data_dir: Path) -> Path | None:
     """The folder of batches, or else the archive, at or in `data_dir`."""
-    for folder in (data_dir / _FOLDER, data_dir):
-        if any((folder / name).is_file() for name in BATCH_SHA1):
+    for folder in *(data_dir / name for name in _FOLDERS), data_dir:
+        if folder.is_dir() and any(_is_batch(file.name) for file in folder.iterdir()):
             return folder
-    return next((file for file in (data_dir / _ARCHIVE, data_dir) if file.is_file()), None)
+    archives = [data_dir / n for name in _ARCHIVES for n in (name, name.removesuffix(".gz"))]
+    return next((file for file in (*archives, data_dir) if file.is_file()), None)
 
 
 def download(data_dir: Path) -> None:
-    """Fetches the archive. It gets its name only once it is whole and its checksum matches."""
-    import pooch
+    downloads.fetch(URL, ARCHIVE_HASH, data_dir)
 
-    pooch.get_logger().setLevel("WARNING")
-    try:
-        pooch.retrieve(URL, ARCHIVE_HASH, _ARCHIVE, data_dir)
-    except (OSError, ValueError) as error:
-        cause = "its checksum is wrong" if isinstance(error, ValueError) else type(error).__name__
-        raise DataError(
-            f"could not download CIFAR-10 ({cause}). Try again, or put {URL} in {data_dir}."
-        ) from error
+
+def _is_batch(name: str) -> bool:
+    return name in BATCH_SHA1 or f"{name}.bin" in BATCH_SHA1
 
 
 def _read(source: Path) -> dict[str, bytes]:
     """The batches by name. An archive is read in memory, so it writes nothing."""
     try:
         if source.is_dir():
-            return {f.name: f.read_bytes() for f in source.iterdir() if f.name in BATCH_SHA1}
-        with tarfile.open(source, "r|*") as archive:
+            return {f.name: f.read_bytes() for f in source.iterdir() if _is_batch(f.name)}
+        with tarfile.open(source) as archive:
             return {
-                name: file.read()
+                name: file.read(_MAX_BATCH_BYTES)
                 for member in archive
-                if (name := Path(member.name).name) in BATCH_SHA1
+                if _is_batch(name := Path(member.name).name)
                 and member.isfile()
                 and (file := archive.extractfile(member))
             }
     except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
-        raise DataError(f"cannot read {source} ({error}). Replace it from {URL}.") from error
+        cause = str(error).partition("\n")[0]
+        raise DataError(f"cannot read {source} ({cause}). Replace it from {URL}.") from error
+
+
+def _records(pickled: bytes, name: str) -> bytes:
+    """A batch of the Python edition as the binary edition has it, so one checksum serves both."""
+    batch = pickles.loads(pickled, name)
+    try:
+        fields = {key if isinstance(key, bytes) else key.encode(): batch[key] for key in batch}
+        return np.column_stack([np.uint8(fields[b"labels"]), fields[b"data"]]).tobytes()
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+        raise DataError(f"{name} is not a batch of CIFAR-10. Replace it from {URL}.") from error
 
 
 def _parse(records: bytes, size: int | None, split: str) -> Split:

@@ -1,11 +1,14 @@
 """A labelled image set in memory."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+
+MAX_BYTES = 16 * 10**9  # Of pixels, since a set is held in memory whole.
 
 
 class DataError(ValueError):
@@ -19,7 +22,11 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Images in their published order, with the constants that classifiers normalise them by."""
+    """Images in their published order, with the constants that classifiers normalise them by.
+
+    Attributes:
+        mirror: whether a mirror image keeps its class, as a car does and a digit does not.
+    """
 
     name: str
     classes: tuple[str, ...]
@@ -28,6 +35,11 @@ class Dataset:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     synthetic: bool = False
+    mirror: bool = True
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return self.train.images.shape[1:]
 
     @cached_property
     def train_digest(self) -> str:
@@ -43,7 +55,7 @@ def digest(*arrays: np.ndarray) -> str:
     hasher = hashlib.sha256()
     for array in arrays:
         hasher.update(f"{array.dtype}{array.shape}".encode())
-        hasher.update(array.tobytes())
+        hasher.update(np.ascontiguousarray(array).view(np.uint8).data)
     return hasher.hexdigest()
 
 
@@ -52,3 +64,13 @@ def checked_size(size: int | None, available: int, split: str) -> int:
     if size is not None and not 0 < size <= available:
         raise DataError(f"the {split} size must be from 1 to {available}, not {size}.")
     return size or available
+
+
+def check_memory(name: object, shape: tuple[int, ...]) -> None:
+    """Refuses pixels of this shape before any are read, if there would be too many."""
+    if math.prod(shape) > MAX_BYTES:
+        raise DataError(
+            f"{name} would take {math.prod(shape) / 1e9:,.0f} GB as {shape[0]:,} images of "
+            f"{shape[1]}x{shape[2]}, and the limit is {MAX_BYTES / 1e9:.0f}. "
+            "Lower --image-size or --train-size."
+        )

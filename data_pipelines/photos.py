@@ -1,14 +1,14 @@
 """Photos as people keep them, to the pixels that a classifier sees."""
 
-import functools
-import os
+import contextlib
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from natsort import natsorted, ns
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from .dataset import DataError
 
@@ -18,6 +18,20 @@ SUFFIXES = (
     ".ppm", ".tif", ".tiff", ".webp",
 )  # fmt: skip
 
+# Threads take turns at Pillow's Python, which is most of a small file's time. Processes do not,
+# but take half a second to start.
+_FILES_FOR_PROCESSES = 4000
+_FILES_PER_JOB = 250
+
+
+class Box(NamedTuple):
+    """Where the object is in an upright photo, in pixels."""
+
+    left: float
+    top: float
+    width: float
+    height: float
+
 
 def find(path: Path, *, recursive: bool = False) -> list[Path]:
     """The image file at `path`, or those in it, with view2 before view10. Hidden ones are left."""
@@ -25,40 +39,139 @@ def find(path: Path, *, recursive: bool = False) -> list[Path]:
         return [path]
     if not path.is_dir():
         raise DataError(f"{path} does not exist. Give a folder of photos.")
-    files = [
-        file
-        for file in path.glob("**/*" if recursive else "*")
-        if file.suffix.lower() in SUFFIXES
-        and not file.is_dir()
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    ]
+    files = listed(path, recursive=recursive)
     if not files:
         raise DataError(f"{path} holds no photos. Give a folder of JPEG, PNG or similar files.")
-    return natsorted(sorted(files), alg=ns.PATH | ns.IGNORECASE)
+    return files
 
 
-def read_all(files: list[Path], size: tuple[int, int]) -> np.ndarray:
-    """`[n, height, width, 3]`: each photo upright, cropped about its centre and scaled."""
+def listed(folder: Path, *, recursive: bool = False) -> list[Path]:
+    """As `find`, for a folder that may hold no photos."""
+    entries = _entries(folder)
+    files = [e for e in entries if e.suffix.lower() in SUFFIXES and not e.is_dir()]
+    if not recursive:
+        return files
+    inside = folder.resolve()
+    deeper = (sub for sub in subfolders(folder) if not inside.is_relative_to(sub.resolve()))
+    return files + [file for sub in deeper for file in listed(sub, recursive=True)]
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [entry for entry in _entries(folder) if entry.is_dir()]
+
+
+def _entries(folder: Path) -> list[Path]:
+    litter = (".", "__MACOSX", "__pycache__", "@eaDir")
+    try:
+        names = sorted(e.name for e in folder.iterdir() if not e.name.startswith(litter))
+    except OSError as error:
+        raise DataError(f"cannot list {folder} ({error.strerror}). Check the path.") from error
+    return [folder / name for name in natsorted(names, alg=ns.PATH | ns.IGNORECASE)]
+
+
+def read_all(
+    files: Sequence[Path], size: tuple[int, ...], boxes: Sequence[Box] | None = None
+) -> np.ndarray:
+    """`[n, height, width, channels]`: each photo upright, cropped and scaled.
+
+    Args:
+        size: `(height, width)` for RGB, or with a third number: 1 for grey or 3 for RGB.
+        boxes: one per file, to crop a square around. By default the crop is about the centre.
+    """
+    import joblib
+
+    shape = (*size, 3)[:3]
+    if shape[2] not in (1, 3):
+        raise DataError(f"photos have 1 or 3 channels, and this model takes {shape[2]}.")
+    # Absolute, because a worker process outlives a change of directory.
+    work = [(file.absolute(), boxes[n] if boxes else None) for n, file in enumerate(files)]
+    many = len(work) >= _FILES_FOR_PROCESSES
+    step = _FILES_PER_JOB if many else 1 + len(work) // (4 * joblib.cpu_count())
+    starts = range(0, len(work), step)
+    images = np.empty((len(work), *shape), np.uint8)
+    with _quietly():
+        pool = joblib.Parallel(-1, prefer="processes" if many else "threads", return_as="generator")
+        parts = pool(joblib.delayed(_read)(work[start : start + step], shape) for start in starts)
+        for part, start in zip(parts, starts, strict=True):
+            images[start : start + step] = part
+    return images
+
+
+def upright_size(file: Path) -> tuple[int, int]:
+    """`(height, width)`, from the header."""
+    with _quietly(), _opened(file) as image:
+        turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return image.size if turned else image.size[::-1]
+
+
+def resize(image: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """One `[height, width, channels]` array, cropped and scaled as a photo would be."""
+    if image.shape[:2] == size[:2]:
+        return image
+    return np.dstack([_fit(Image.fromarray(plane), size) for plane in np.moveaxis(image, 2, 0)])
+
+
+def resize_all(images: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    if images.shape[1:3] == size[:2]:
+        return images
+    result = np.empty((len(images), *size[:2], images.shape[3]), np.uint8)
+    for number, image in enumerate(images):
+        result[number] = resize(image, size)
+    return result
+
+
+def _read(work: Sequence[tuple[Path, Box | None]], shape: tuple[int, ...]) -> np.ndarray:
+    images = np.empty((len(work), *shape), np.uint8)
+    for number, (file, box) in enumerate(work):
+        with _opened(file) as opened:
+            ImageOps.exif_transpose(opened, in_place=True)
+            image = _rgb(opened) if box is None else _square(_rgb(opened), box)
+            images[number] = _fit(image.convert("L") if shape[2] == 1 else image, shape)
+    return images
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is the limit.
+        yield
+
+
+@contextlib.contextmanager
+def _opened(file: Path) -> Iterator[Image.Image]:
     import pillow_heif
 
-    pillow_heif.register_heif_opener()
-    with warnings.catch_warnings(), ThreadPoolExecutor(os.cpu_count()) as pool:
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is the limit.
-        return np.stack(list(pool.map(functools.partial(_read, size=size), files)))
-
-
-def _read(file: Path, size: tuple[int, int]) -> np.ndarray:
+    if "HEIF" not in Image.OPEN:
+        pillow_heif.register_heif_opener()
     try:
         with Image.open(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            ImageOps.exif_transpose(image, in_place=True)
-            return np.asarray(ImageOps.fit(_rgb(image), size[::-1], Image.Resampling.BICUBIC))
+            yield image
     except Image.DecompressionBombError:
         raise DataError(f"{file} has over {MAX_PIXELS:,} pixels. Scale it down.") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
-        cause = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+        cause = getattr(error, "strerror", None) or str(error).strip()
+        cause = "not an image" if isinstance(error, Image.UnidentifiedImageError) else cause
         raise DataError(f"cannot read {file} ({cause}). Replace or remove it.") from error
+
+
+def _fit(image: Image.Image, size: tuple[int, ...]) -> np.ndarray:
+    fitted = ImageOps.fit(image, (size[1], size[0]), Image.Resampling.BICUBIC)
+    return np.atleast_3d(np.asarray(fitted))
+
+
+def _square(image: Image.Image, box: Box) -> Image.Image:
+    """The smallest square around the box, centred on it. Past the photo, its edge repeats."""
+    centre = np.array([box.top + box.height / 2, box.left + box.width / 2])
+    side = round(max(box.width, box.height))
+    inside = (centre >= 0).all() and (centre <= image.size[::-1]).all()
+    if not inside or min(box.width, box.height) < 1 or side > 2 * max(image.size):
+        raise ValueError(f"its box, {tuple(box)}, is empty or lies outside it")
+    rows, columns = np.round(centre - side / 2).astype(int)[:, None] + np.arange(side)[None]
+    return Image.fromarray(
+        np.asarray(image).take(rows, 0, mode="clip").take(columns, 1, mode="clip")
+    )
 
 
 def _rgb(image: Image.Image) -> Image.Image:

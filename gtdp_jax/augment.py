@@ -16,14 +16,17 @@ class RandomShift:
     Attributes:
         fill: the colour outside the image; the paper uses the training set's mean.
         max_shift: in pixels, along each axis.
+        mirror: False for classes, such as digits, that a mirror would change.
     """
 
     fill: tuple[float, ...]
     max_shift: float = 4.0
+    mirror: bool = True
 
     def __call__(self, key: jax.Array, images: jax.Array) -> jax.Array:
         dx, dy, coin = jax.random.uniform(key, (3, len(images)), minval=-1, maxval=1)
-        return shift(images, dx * self.max_shift, dy * self.max_shift, coin < 0, self.fill)
+        mirror = (coin < 0) & self.mirror
+        return shift(images, dx * self.max_shift, dy * self.max_shift, mirror, self.fill)
 
 
 def shift(

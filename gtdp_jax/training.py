@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import ArrayLike
 
 from gtdp_jax import backend
@@ -89,8 +90,11 @@ class Trainer:
     def steps(self) -> int:
         return self.recipe.epochs * self.steps_per_epoch
 
-    def init(self, key: jax.Array) -> TrainState:
+    def init(self, key: jax.Array, start: PyTree = None) -> TrainState:
+        """New variables. To fine-tune, `start` has some or all of them, to take their places."""
         variables = self.model.init(key, jnp.zeros((1, *self.shape[1:])), train=False)
+        if start is not None:
+            variables = unflatten_dict(flatten_dict(variables) | flatten_dict(start))
         opt_state = self.recipe.optimiser(self.shape[0]).init(variables["params"])
         loss, accuracy = jnp.zeros((2, self.recipe.epochs))
         return TrainState(jnp.int32(0), variables, opt_state, loss, accuracy)
@@ -109,8 +113,8 @@ class Trainer:
                 {**state.variables, "params": params},
                 images,
                 train=True,
-                mutable="batch_stats",
-                rngs={"dropout": dropout_key},
+                mutable=[name for name in state.variables if name != "params"],
+                rngs={"dropout": dropout_key, "params": dropout_key},  # The second: any other name.
             )
             loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
             return loss, (logits, statistics)
@@ -138,8 +142,9 @@ class Trainer:
         images: ArrayLike,
         labels: ArrayLike,
         states: Sequence[TrainState] | None = None,
+        start: PyTree = None,
     ) -> Iterator[tuple[int, Sequence[TrainState]]]:
-        """Trains a model per key, side by side, from the start or on from `states`.
+        """Trains a model per key, side by side, from `init(key, start)` or on from `states`.
 
         Yields the steps done and the states: each step on a CPU, where a step is slow, and twice an
         epoch at most on an accelerator. The data stays on the device, and nothing here waits for
@@ -153,12 +158,12 @@ class Trainer:
             )
         init, shuffle, advance = _compiled(self)
         init_keys, order_keys, step_keys = zip(*(jax.random.split(k, 3) for k in keys), strict=True)
-        states = [init(key) for key in init_keys] if states is None else list(states)
-        done = start = int(states[0].step)
+        states = [init(key, start) for key in init_keys] if states is None else list(states)
+        done = first = int(states[0].step)
         full_batches, remainder = divmod(len(labels), self.recipe.batch_size)
         while done < self.steps:
             epoch, batch = divmod(done, self.steps_per_epoch)
-            if batch == 0 or done == start:
+            if batch == 0 or done == first:
                 orders = [shuffle(key, epoch) for key in order_keys]
             size = self.recipe.batch_size if batch < full_batches else remainder
             count = 1 if backend.on_cpu() else max(1, full_batches - batch)
@@ -166,9 +171,11 @@ class Trainer:
             done += count
             yield done, states
 
-    def fit(self, key: jax.Array, images: ArrayLike, labels: ArrayLike) -> PyTree:
+    def fit(
+        self, key: jax.Array, images: ArrayLike, labels: ArrayLike, start: PyTree = None
+    ) -> PyTree:
         """One model's variables, after the whole of `run`."""
-        [(_, [state])] = collections.deque(self.run([key], images, labels), maxlen=1)
+        [(_, [state])] = collections.deque(self.run([key], images, labels, None, start), maxlen=1)
         return state.variables
 
 

@@ -15,10 +15,14 @@ _KEEP = 0.9  # Of the running statistics, each step.
 class BatchNorm(nn.Module):
     """Normalises the last axis, with sums in float32. Training mode has no forward-mode rule."""
 
+    initial_scale: float = 1.0
+
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         shape = x.shape[-1:]
-        scale = self.param("scale", nn.initializers.ones, shape, jnp.float32)
+        scale = self.param(
+            "scale", nn.initializers.constant(self.initial_scale), shape, jnp.float32
+        )
         bias = self.param("bias", nn.initializers.zeros, shape, jnp.float32)
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
         running_var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)

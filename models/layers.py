@@ -1,5 +1,6 @@
 """Layers with PyTorch's conventions. Each computes in its input's type and stores float32."""
 
+import functools
 from typing import Any
 
 import flax.linen as nn
@@ -33,7 +34,9 @@ class Conv(nn.Module):
         default = uniform_by_fan_in(self.size**2 * x.shape[-1])
         shape = (self.size, self.size, x.shape[-1], self.features)
         kernel = self.param("kernel", self.kernel_init or default, shape).astype(x.dtype)
-        if self.stride == 1 and winograd.is_faster(x, kernel):
+        if self.size == self.stride == 1:
+            x = x @ kernel[0, 0]
+        elif self.stride == 1 and winograd.is_faster(x, kernel):
             x = winograd.convolve(x, kernel)
         else:
             x = jax.lax.conv_general_dilated(
@@ -49,12 +52,57 @@ class Conv(nn.Module):
         return x
 
 
-def max_pool(x: jax.Array, size: int) -> jax.Array:
-    """The maximum of each whole `size` x `size` block. Ties share the gradient.
+def dense(
+    x: jax.Array,
+    features: int,
+    name: str,
+    *,
+    use_bias: bool = True,
+    init: Initializer | None = None,
+) -> jax.Array:
+    """A dense layer of the calling module. Given its own `init`, the bias starts at zero."""
+    default = uniform_by_fan_in(x.shape[-1])
+    bias_init = default if init is None else nn.initializers.zeros
+    return nn.Dense(
+        features, use_bias, x.dtype, kernel_init=init or default, bias_init=bias_init, name=name
+    )(x)
 
-    A reshape, because its derivatives are much faster than those of `nn.max_pool`.
+
+def drop_path(x: jax.Array, rate: float, train: bool) -> jax.Array:
+    """Stochastic depth: in training, each image loses the whole of `x` with probability `rate`."""
+    return nn.Dropout(rate, broadcast_dims=range(1, x.ndim))(x, deterministic=not train)
+
+
+def taps(x: jax.Array, size: int, stride: int) -> list[jax.Array]:
+    """For each place in a sliding window, row by row, the pixels that pass through it.
+
+    It avoids strided slices, whose gradients take thirty times as long on a CPU.
     """
     n, height, width, channels = x.shape
+    rows, columns = (height - size) // stride + 1, (width - size) // stride + 1
+    x = jnp.pad(x, [(0, 0), (0, -height % stride), (0, -width % stride), (0, 0)])
+    x = x.reshape(n, x.shape[1] // stride, stride, -1, stride, channels)
+    phases = {(i, j): x[:, :, i, :, j] for i in range(stride) for j in range(stride)}
+    places = [divmod(offset, stride) for offset in range(size)]
+    return [
+        phases[i, j][:, top : top + rows, left : left + columns]
+        for top, i in places
+        for left, j in places
+    ]
+
+
+def max_pool(x: jax.Array, size: int, stride: int | None = None, padding: int = 0) -> jax.Array:
+    """The maximum of each whole `size` x `size` window. Ties share the gradient.
+
+    Reshapes and slices, because their derivatives are much faster than those of `nn.max_pool`.
+    """
+    if padding:
+        x = jnp.pad(x, [(0, 0), *[(padding, padding)] * 2, (0, 0)], constant_values=-jnp.inf)
+    n, height, width, channels = x.shape
+    if min(height, width) < size:
+        raise ValueError("the images are too small for its pooling")
+    if stride is not None and stride != size:
+        return functools.reduce(jnp.maximum, taps(x, size, stride))
     rows, columns = height // size, width // size
     blocks = x[:, : rows * size, : columns * size].reshape(n, rows, size, columns, size, channels)
     return blocks.max((2, 4))

@@ -1,15 +1,29 @@
-"""ResNet-18 for small images: a 3x3 stem and no pooling before the stages."""
+"""ResNet-18 (He et al., 2016), for small images and for ImageNet's."""
 
 import functools
+from typing import Any
 
 import flax.linen as nn
 import jax
 
 from .batch_norm import BatchNorm
-from .layers import Conv
+from .layers import Conv, max_pool
 
 _Conv = functools.partial(
     Conv, kernel_init=nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+)
+
+# Regular expressions that take a classifier's dotted variable name to torchvision's, in turn.
+TORCHVISION_NAMES: tuple[tuple[str, Any], ...] = (
+    (r"^body\.", ""),
+    (r"stage(\d)_block", lambda stage: f"layer{int(stage[1]) + 1}."),
+    (r"stem_(conv|norm)", r"\g<1>1"),
+    ("shortcut_conv", "downsample.0"),
+    ("shortcut_norm", "downsample.1"),
+    ("norm", "bn"),
+    ("head", "fc"),
+    (r"(kernel|scale)$", "weight"),
+    (r"(mean|var)$", r"running_\1"),
 )
 
 
@@ -29,11 +43,17 @@ class _Block(nn.Module):
 
 
 class ResNet18(nn.Module):
+    """With `large_stem`, torchvision's layout for 224 pixels: a strided 7x7 stem and a pool."""
+
     width: int = 64
+    large_stem: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        x = nn.relu(BatchNorm(name="stem_norm")(_Conv(self.width, name="stem_conv")(x), train))
+        size, stride = (7, 2) if self.large_stem else (3, 1)
+        x = _Conv(self.width, size, stride, name="stem_conv")(x)
+        x = BatchNorm(name="stem_norm")(x, train)
+        x = nn.relu(max_pool(x, 3, stride=2, padding=1) if self.large_stem else x)
         for stage in range(4):
             for block in range(2):
                 stride = 2 if stage > 0 and block == 0 else 1

@@ -1,6 +1,10 @@
 """Small models and comparisons that several test files use."""
 
+import contextlib
+import functools
+import http.server
 import json
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +15,14 @@ from jax.flatten_util import ravel_pytree
 from PIL import Image
 
 from gtdp_jax import cli
+from gtdp_jax.tasks import settings
 
 TINY = ["--train-size", "128", "--test-size", "40", "--epochs", "2"]
 TINY_GTDP = [*TINY, "--steps", "4", "--retrains", "1", "--victim-runs", "2"]
+EVERY_MODEL = [
+    name if name in ("small", "vgg11", "resnet18") else pytest.param(name, marks=pytest.mark.slow)
+    for name in settings.MODELS
+]
 
 
 def relative_error(actual, expected):
@@ -50,17 +59,17 @@ def plain_mean_gradient(apply_fn, params, images, labels):
     return jax.grad(loss)(params)
 
 
-def random_variables(model, seed=0):
+def random_variables(model, seed=0, shape=(32, 32, 3)):
     """Plausible weights and statistics, without the cost of compiling `init`."""
     rng = np.random.default_rng(seed)
 
     def draw(path, leaf):
         if leaf.ndim > 1:
             return rng.normal(0, np.prod(leaf.shape[:-1]) ** -0.5, leaf.shape).astype(np.float32)
-        centre = 1 if path[-1].key in ("scale", "var") else 0
+        centre = 1 if path[-1].key in ("scale", "var", "log_scale") else 0
         return rng.uniform(centre - 0.2, centre + 0.2, leaf.shape).astype(np.float32)
 
-    shapes = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, 32, 32, 3)))
+    shapes = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, *shape)))
     return jax.tree.map_with_path(draw, shapes)
 
 
@@ -70,6 +79,17 @@ def write_photos(folder, names, seed=0):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(rng.integers(256, size=(32, 32, 3), dtype=np.uint8)).save(folder / name)
     return folder
+
+
+@contextlib.contextmanager
+def serve(folder, monkeypatch):
+    """The folder's URL on loopback."""
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield f"http://127.0.0.1:{server.server_port}/"
+        server.shutdown()
 
 
 def gtdp(*arguments):

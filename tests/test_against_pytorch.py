@@ -7,10 +7,10 @@ import pytest
 from gtdp_jax import augment, backend, matching_loss, mean_gradient, models, training
 from gtdp_jax.data_pipelines import cifar10
 from gtdp_jax.tasks import catalog
-from tests.helpers import random_variables, relative_error
+from tests.helpers import EVERY_MODEL, random_variables, relative_error
 
 torch = pytest.importorskip("torch")
-from benchmarks import torch_baselines, torch_models  # noqa: E402
+from benchmarks import outside_models, torch_baselines, torch_models  # noqa: E402
 
 pytestmark = pytest.mark.numerical
 IMAGES = np.random.default_rng(0).integers(256, size=(8, 32, 32, 3), dtype=np.uint8)
@@ -23,12 +23,39 @@ def _no_tf32():
 
 
 def twin(name, variables, side):
-    model = torch_models.Classifier(name)
-    model.load_flax(variables)
+    model = torch_models.build(name)
+    torch_models.load_flax(model, name, variables)
     return torch_baselines.BASELINES[side](model)
 
 
-@pytest.mark.parametrize("name", catalog.MODELS)
+@pytest.mark.parametrize("name", outside_models.BUILDERS)
+def test_same_logits_as_an_outside_implementation(name):
+    """At a size that is not square, and that neither strides nor windows divide."""
+    model, shape = models.Classifier(catalog.MODELS[name].body), (32, 32, 3)
+    if name != "levit384":  # Its offset biases fix the size.
+        shape = (45, 26, 3)
+    images = np.random.default_rng(0).integers(256, size=(2, *shape), dtype=np.uint8)
+    variables = random_variables(model)
+    ours = backend.jit(model.apply)(variables, training.to_float(images))
+    theirs = (
+        twin(name, variables, "published").model.cpu().eval()(torch_baselines.normalise(images))
+    )
+    assert relative_error(ours, theirs.detach().numpy()) < 1e-4
+
+
+def test_levit_on_more_tokens_is_timms():
+    """At 32 pixels its later stages have one token, which would hide any fault in attention."""
+    body = models.LeViT384(widths=(64, 96, 128), heads=(2, 3, 4), depth=1)
+    model, images = models.Classifier(body), np.tile(IMAGES[:2], (1, 3, 5, 1))
+    images = images + np.random.default_rng(0).integers(99, size=images.shape, dtype=np.uint8)
+    variables = random_variables(model, shape=images.shape[1:])
+    theirs = outside_models.levit(images.shape[1:3], body.widths, body.heads, body.depth).eval()
+    torch_models.load_flax(theirs, "levit384", variables)
+    ours = backend.jit(model.apply)(variables, training.to_float(images))
+    assert relative_error(ours, theirs(torch_baselines.normalise(images)).detach().numpy()) < 1e-4
+
+
+@pytest.mark.parametrize("name", EVERY_MODEL)
 def test_same_loss_and_pixel_gradient(name):
     model = models.Classifier(catalog.MODELS[name].body)
     variables, (poisons, views) = random_variables(model), np.split(IMAGES, [6])

@@ -78,7 +78,7 @@ def test_help_does_not_import_jax():
         ("--target missing", "missing does not exist"),
         ("--target .", "holds no photos"),
         ("--preset cifar10", "needs --target"),
-        ("--task train --dataset cifar10 --data-dir .", "holds neither"),
+        ("--task train --dataset cifar10 --data-dir .", "holds neither CIFAR-10"),
         ("--workdir gs://bucket/run", "not a local path"),
         ("--task predict", "needs --checkpoint"),
     ],

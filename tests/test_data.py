@@ -1,9 +1,6 @@
-import functools
 import hashlib
-import http.server
 import io
 import tarfile
-import threading
 
 import numpy as np
 import pytest
@@ -11,7 +8,7 @@ from PIL import Image
 
 from gtdp_jax.data_pipelines import cifar10, photos, shapes, targets
 from gtdp_jax.data_pipelines.dataset import DataError
-from tests.helpers import write_photos
+from tests.helpers import serve, write_photos
 
 PIXELS = np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)
 
@@ -32,17 +29,13 @@ def archive(tmp_path, monkeypatch):
             member = tarfile.TarInfo(f"cifar-10-batches-bin/{name}")
             member.size, sums[name] = len(record), hashlib.sha1(record).hexdigest()
             tar.addfile(member, io.BytesIO(record))
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=served)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(cifar10, "URL", f"http://127.0.0.1:{server.server_port}/{path.name}")
+    with serve(served, monkeypatch) as url:
+        monkeypatch.setattr(cifar10, "URL", url + path.name)
         monkeypatch.setattr(
             cifar10, "ARCHIVE_HASH", f"md5:{hashlib.md5(path.read_bytes()).hexdigest()}"
         )
         monkeypatch.setattr(cifar10, "BATCH_SHA1", sums)
         yield path
-        server.shutdown()
 
 
 def test_cifar10_downloads_and_loads_in_order(archive, tmp_path):

@@ -1,10 +1,13 @@
 import re
 
-from examples import own_loop, whole_attack
+import pytest
+
+from examples import nnx_model, own_loop, own_loss, whole_attack
 
 
-def test_own_loop_lowers_the_loss(capsys):
-    own_loop.main()
+@pytest.mark.parametrize("example", [own_loop, nnx_model, own_loss])
+def test_crafting_lowers_the_loss(example, capsys):
+    example.main()
     before, after = map(float, re.search(r"from (\S+) to (\S+)", capsys.readouterr().out).groups())
     assert after < before / 2
 

@@ -14,7 +14,7 @@ import pytest
 from gtdp_jax import cli, d_ed, models
 from gtdp_jax.data_pipelines import shapes
 from gtdp_jax.runs import cache, checkpoints, files
-from gtdp_jax.tasks import catalog, classifiers, seeds
+from gtdp_jax.tasks import catalog, classifiers, plans, seeds
 from gtdp_jax.training import Trainer
 from tests.helpers import TINY, TINY_GTDP, failure, gtdp, outputs
 
@@ -139,17 +139,20 @@ def test_a_matching_loss_that_is_not_finite_gives_no_poisons(fresh, tmp_path, ca
 def test_the_cache_key_covers_what_shapes_a_model(tmp_path, monkeypatch):
     def key(*flags, model="small", size=20, number=0):
         settings = cli.parse(["--precision=float32", "--cache-dir", str(tmp_path), *flags])
-        maker = classifiers.Classifiers(settings, shapes.load(size, 1), None, None)
-        return maker._cache_key(model, classifiers.Job("any", seeds.victim(number)))
+        dataset = shapes.load(size, 1)
+        maker = classifiers.Classifiers(settings, dataset, None, None)
+        return maker._cache_key(
+            plans.make(settings, dataset, model), classifiers.Job("any", seeds.victim(number))
+        )
 
     assert key() == key("--loss=cos", "--epsilon=8")
     keys = [key(), key(model="vgg11"), key(size=30), key(number=1)]
-    keys += map(key, ["--seed=1", "--epochs=3", "--precision=bfloat16"])
+    keys += map(key, ["--seed=1", "--epochs=3", "--precision=bfloat16", "--learning-rate=0.3"])
     narrow = catalog.MODELS["small"]._replace(body=models.SmallNet(widths=(4, 4, 4, 4)))
     monkeypatch.setitem(catalog.MODELS, "small", narrow)
     keys.append(key())
     monkeypatch.setattr(classifiers, "_training_code", lambda: "edited")
-    assert len({*keys, key()}) == 9
+    assert len({*keys, key()}) == 10
 
 
 def test_surrogates_and_victims_never_share_a_seed():

@@ -32,14 +32,18 @@ def rates(
     target_class: int,
     adversarial_class: int,
 ) -> dict[str, Any]:
-    """Each headline rate for the victims, and again with the prefix `clean_` for the controls."""
+    """Each headline rate for the victims, and again with the prefix `clean_` for the controls.
+
+    A target with no held-out view, which is a single image, is scored on its known one.
+    """
     result: dict[str, Any] = {}
+    scored = known if known.all() else ~known
     for prefix, (logits, test) in ("", victims), ("clean_", controls):
         views = logits.argmax(-1)
         events = {
-            "success_rate": views[:, ~known] == adversarial_class,
+            "success_rate": views[:, scored] == adversarial_class,
             "known_success_rate": views[:, known] == adversarial_class,
-            "misclassification_rate": views[:, ~known] != target_class,
+            "misclassification_rate": views[:, scored] != target_class,
             "collateral_rate": test[:, test_labels == target_class] == adversarial_class,
             "validation_accuracy": test == test_labels[None],
         }

@@ -13,8 +13,9 @@ Points = Sequence[Mapping[str, Any]]
 
 
 def picture(image: np.ndarray) -> str:
+    """The first three channels as colour, or if there are fewer, the first as grey."""
     buffer = io.BytesIO()
-    Image.fromarray(image).save(buffer, "PNG")
+    Image.fromarray(image[..., :3] if image.shape[2] >= 3 else image[..., 0]).save(buffer, "PNG")
     return _data_url("image/png", buffer)
 
 

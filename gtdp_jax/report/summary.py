@@ -24,24 +24,29 @@ def cautions(results: Results) -> list[str]:
         control = f"With no poison at all, {row['victim']}"
         if already > _ALREADY_ADVERSARIAL:
             found.append(
-                f"{control} already calls {percent(already)} of the held-out views "
+                f"{control} already calls {percent(already)} of the {_scored(results)} "
                 f'"{results["adversarial_class"]}". That much is not the attack\'s doing.'
             )
         if misread > _MISREAD:
             found.append(
-                f"{control} misreads the object: {percent(misread)} of the held-out views are not "
-                f'called "{results["target_class"]}". Check --target-class, or train longer.'
+                f"{control} misreads the object: {percent(misread)} of the {_scored(results)} "
+                f'are not called "{results["target_class"]}". Check --target-class, or train '
+                "longer."
             )
     return found
 
 
 def setting(results: Results) -> str:
+    knowledge = (
+        f"{results['known_views']} views of it; {results['held_out_views']} were held out"
+        if results["held_out_views"]
+        else "that one image, and nothing was held out"
+    )
     return (
         f"{results['poisons']:,} of {results['train_size']:,} training images of {_data(results)} "
         f"were changed by at most {results['largest_change']} grey levels, so that "
         f'"{results["rows"][0]["target"]}" ({results["target_class"]}) would be called '
-        f'"{results["adversarial_class"]}". The poisoner knew {results["known_views"]} views of '
-        f"it; {results['held_out_views']} were held out."
+        f'"{results["adversarial_class"]}". The poisoner knew {knowledge}.'
     )
 
 
@@ -60,7 +65,7 @@ def findings(results: Results, row: Results) -> list[tuple[str, str]]:
     change = row["validation_accuracy"]["mean"] - row["clean_validation_accuracy"]["mean"]
     flipped = f'called "{results["adversarial_class"]}"'
     return [
-        ("Success", f"{mean('success_rate')} of held-out views are {flipped} ({spread})"),
+        ("Success", f"{mean('success_rate')} of {_scored(results)} are {flipped} ({spread})"),
         ("Clean control", f"{mean('clean_success_rate')} of them are, without the poisons"),
         (
             "Validation accuracy",
@@ -73,13 +78,21 @@ def findings(results: Results, row: Results) -> list[tuple[str, str]]:
             f"{flipped} too (control {mean('clean_collateral_rate')}); "
             "a targeted attack leaves them alone",
         ),
+        *(
+            (
+                f"Scene {scene['group']}",
+                f"{percent(scene['success_rate']['mean'])} of {scene['views']} held-out views "
+                f"(control {percent(scene['clean_success_rate']['mean'])})",
+            )
+            for scene in row["by_condition"].get("scene", ())
+        ),
     ]
 
 
 def poisoning_text(results: Results) -> str:
     paragraphs = [f"Caution: {caution}" for caution in cautions(results)] + [setting(results)]
     for row in results["rows"]:
-        lines = [f"  {label + ':':<21}{sentence}" for label, sentence in findings(results, row)]
+        lines = [f"  {label + ':':<20} {sentence}" for label, sentence in findings(results, row)]
         heading = f"Victim {row['victim']}" + (" (synthetic data)" if results["synthetic"] else "")
         paragraphs.append("\n".join([heading, *lines]))
     return "\n\n".join(paragraphs)
@@ -92,6 +105,10 @@ def training_text(results: Results) -> str:
         f"Trained on {results['train_size']:,} images of {_data(results)}, {row['model']} gets "
         f"{percent(accuracy)} of {results['test_size']:,} test images right."
     )
+
+
+def _scored(results: Results) -> str:
+    return "held-out views" if results["held_out_views"] else "verdicts on the image"
 
 
 def _data(results: Results) -> str:

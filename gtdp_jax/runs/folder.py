@@ -3,6 +3,7 @@
 import contextlib
 import json
 import platform
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -73,11 +74,13 @@ def open_run(
         incidental: settings that are recorded and may change between resumes, such as paths.
     """
     identity = json.loads(json.dumps(identity))
-    name = f"{identity['task']}-{identity['dataset']}-{files.fingerprint(identity)[:10]}"
+    data = re.sub(r"\W", "-", identity["dataset"])
+    name = f"{identity['task']}-{data}-{files.fingerprint(identity)[:10]}"
     path = epath.Path(workdir or Path("runs", name))
     with contextlib.ExitStack() as stack:
         try:
-            _check(path, identity)  # Before the lock too, to leave a stranger's folder untouched.
+            # Before the lock too, to leave a stranger's folder untouched.
+            _check(path, identity, incidental)
             path.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(path / _LOCK, blocking=False))
         except filelock.Timeout:
@@ -88,7 +91,7 @@ def open_run(
             raise InputError(
                 f"cannot use {path} as a run folder ({error.strerror}). Give another --workdir."
             ) from error
-        _check(path, identity)
+        _check(path, identity, incidental)
         run = Run(path)
         if run.results() is None:
             settings = {**identity, **incidental}
@@ -113,7 +116,7 @@ def environment() -> dict[str, Any]:
     }
 
 
-def _check(path: epath.Path, identity: Mapping[str, Any]) -> None:
+def _check(path: epath.Path, identity: Mapping[str, Any], incidental: Mapping[str, Any]) -> None:
     remedy = "Give another --workdir, or none."
     if not (path / "config.json").exists():
         entries = path.iterdir() if path.exists() else ()
@@ -127,7 +130,10 @@ def _check(path: epath.Path, identity: Mapping[str, Any]) -> None:
         raise InputError(f"{path / 'config.json'} is not that of a gtdp run. {remedy}") from None
     if newer:
         raise InputError(f"{path} was written by a newer release. Upgrade gtdp-jax to open it.")
-    changed = [key for key, value in identity.items() if saved.get(key) != value]
+    keys = [key for key in {**identity, **saved} if key not in incidental]
+    changed = [key for key in keys if saved.get(key) != identity.get(key)]
     if changed:
-        listed = "; ".join(f"{key} {saved.get(key)}, not {identity[key]}" for key in changed[:3])
+        listed = "; ".join(
+            f"{key} {saved.get(key)}, not {identity.get(key)}" for key in changed[:3]
+        )
         raise InputError(f"{path} holds a run with other settings ({listed}). {remedy}")

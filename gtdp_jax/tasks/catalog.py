@@ -1,4 +1,4 @@
-"""The names that flags use, and what each stands for."""
+"""The names that flags use for models, losses and precisions, and what each stands for."""
 
 import dataclasses
 from typing import NamedTuple
@@ -7,10 +7,7 @@ import flax.linen as nn
 import jax
 
 from gtdp_jax import backend, distances, models
-from gtdp_jax.data_pipelines import cifar10, shapes
-from gtdp_jax.data_pipelines.dataset import Dataset
-from gtdp_jax.tasks.progress import say
-from gtdp_jax.tasks.settings import Precision, Settings
+from gtdp_jax.tasks.settings import Precision
 from gtdp_jax.training import Recipe
 
 
@@ -18,6 +15,7 @@ class Architecture(NamedTuple):
     body: nn.Module
     recipe: Recipe
     cpu_chunk_size: int = 128  # A GPU or TPU takes `ACCELERATOR_CHUNK_SIZE`.
+    side: int = 32  # Of the images that the chunk sizes are for.
 
 
 ACCELERATOR_CHUNK_SIZE = 512
@@ -28,6 +26,10 @@ MODELS = {
     "convnet64": Architecture(models.ConvNet64(), Recipe(0.01)),
     "vgg11": Architecture(models.VGG11(), Recipe(0.01)),
     "resnet18": Architecture(models.ResNet18(), Recipe(0.1)),
+    "resnet18_224": Architecture(models.ResNet18(large_stem=True), Recipe(0.1), 32, side=224),
+    "mobilenet_v2": Architecture(models.MobileNetV2(), Recipe(0.01), 64),
+    "levit384": Architecture(models.LeViT384(), Recipe(0.01, 512, 100, (0.37, 0.62, 0.87)), 512),
+    "swin_v2": Architecture(models.SwinV2(), Recipe(0.01, 256, 100, (0.5, 0.75, 0.9)), 64),
 }
 LOSSES = {
     "cos": distances.d_cos,
@@ -36,14 +38,23 @@ LOSSES = {
     "mul": distances.d_mul,
 }
 
+_USERS_OWN = MODELS["vgg11"]  # Its recipe is the one that most of the paper's models share.
+
+
+def layout(model: str, image_shape: tuple[int, ...]) -> str:
+    """From 128 pixels up, `resnet18` means torchvision's layout."""
+    return "resnet18_224" if model == "resnet18" and min(image_shape[:2]) >= 128 else model
+
 
 def recipe(model: str, epochs: int | None) -> Recipe:
-    own = MODELS[model].recipe
+    own = MODELS.get(model, _USERS_OWN).recipe
     return dataclasses.replace(own, epochs=epochs or own.epochs)
 
 
-def chunk_size(model: str) -> int:
-    return MODELS[model].cpu_chunk_size if backend.on_cpu() else ACCELERATOR_CHUNK_SIZE
+def chunk_size(model: str, image_shape: tuple[int, ...]) -> int:
+    entry = MODELS.get(model, _USERS_OWN)
+    most = entry.cpu_chunk_size if backend.on_cpu() else ACCELERATOR_CHUNK_SIZE
+    return max(1, min(most, most * entry.side**2 // (image_shape[0] * image_shape[1])))
 
 
 def precision(name: Precision) -> Precision:
@@ -54,13 +65,3 @@ def precision(name: Precision) -> Precision:
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     fast = device.platform == "tpu" or (major.isdigit() and int(major) >= 8)
     return "bfloat16" if fast else "float32"
-
-
-def dataset(settings: Settings) -> Dataset:
-    if settings.dataset == "shapes":
-        return shapes.load(settings.train_size, settings.test_size)
-    folder = settings.data_dir or settings.cache_dir / "data"
-    if settings.data_dir is None and cifar10.find(folder) is None:
-        say(f"Downloading CIFAR-10 (163 MB) to {folder}")
-        cifar10.download(folder)
-    return cifar10.load(folder, settings.train_size, settings.test_size)

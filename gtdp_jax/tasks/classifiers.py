@@ -20,7 +20,8 @@ from gtdp_jax.errors import RunError
 from gtdp_jax.runs import checkpoints, files
 from gtdp_jax.runs.cache import ModelCache
 from gtdp_jax.runs.folder import Run
-from gtdp_jax.tasks import catalog, saved, seeds
+from gtdp_jax.tasks import saved, seeds
+from gtdp_jax.tasks.plans import Plan
 from gtdp_jax.tasks.progress import Bars, say
 from gtdp_jax.tasks.settings import Settings
 from gtdp_jax.training import Trainer, TrainState
@@ -43,61 +44,54 @@ class Classifiers:
         self._settings, self._dataset, self._run, self._bars = settings, dataset, run, bars
         self._cache = ModelCache(settings.cache_dir, settings.cache_size * 1e9)
 
-    def blueprint(self, model: str) -> saved.Blueprint:
-        data = self._dataset
-        return saved.Blueprint(
-            model, data.classes, data.train.images.shape[1:], data.mean, data.std
-        )
-
-    def trainer(self, model: str) -> Trainer:
-        return Trainer(
-            self.blueprint(model).build(self._settings.precision),
-            catalog.recipe(model, self._settings.epochs),
-            self._dataset.train.images.shape,
-            augment.RandomShift(self._dataset.mean),
-        )
-
-    def clean(self, model: str, jobs: Sequence[Job]) -> Iterator[saved.Trained]:
+    def clean(self, plan: Plan, jobs: Sequence[Job]) -> Iterator[saved.Trained]:
         """Models of the unpoisoned data, which all runs share through the cache."""
+        if plan.trainer.steps == 0:
+            yield from (saved.Trained(plan.blueprint, plan.start, []) for _ in jobs)
+            return
         for group in _groups(jobs):
             with contextlib.ExitStack() as stack:
                 homes = []
                 for job in group:
                     waiting = functools.partial(say, f"{job.name}: another run is training it")
-                    entry = self._cache.entry(self._cache_key(model, job), waiting)
+                    entry = self._cache.entry(self._cache_key(plan, job), waiting)
                     homes.append(stack.enter_context(entry))
-                trained = self._obtain(model, group, homes, self._dataset.train.images)
+                trained = self._obtain(plan, group, homes, self._dataset.train.images)
             yield from trained
 
     def poisoned(
-        self, model: str, jobs: Sequence[Job], images: np.ndarray, folder: epath.Path
+        self, plan: Plan, jobs: Sequence[Job], images: np.ndarray, folder: epath.Path
     ) -> Iterator[saved.Trained]:
         """Models of these training images, kept in `folder`."""
         for group in _groups(jobs):
-            yield from self._obtain(model, group, [folder / job.name for job in group], images)
+            yield from self._obtain(plan, group, [folder / job.name for job in group], images)
 
     def predict(self, trained: saved.Trained, images: np.ndarray) -> np.ndarray:
         model = trained.blueprint.build(self._settings.precision)
         with self._run.stopwatch.phase("evaluation"):
             return training.predict(model, trained.variables, images)
 
-    def seconds_to_train(self, model: str) -> float:
+    def seconds_per_epoch(self, trainer: Trainer) -> float:
         """An estimate for a CPU, from a few steps of the program that training will use."""
-        trainer = self.trainer(model)
+        if trainer.steps < 2:  # The first step is all compilation.
+            trainer = dataclasses.replace(
+                trainer, recipe=dataclasses.replace(trainer.recipe, epochs=2)
+            )
         clock = [time.monotonic()]
         for _, states in itertools.islice(
             trainer.run([jax.random.key(0)], *self._dataset.train), 4
         ):
             jax.block_until_ready(states)
             clock.append(time.monotonic())
-        return float(np.diff(clock).min()) * trainer.steps
+        return float(np.diff(clock).min()) * trainer.steps_per_epoch
 
-    def _cache_key(self, model: str, job: Job) -> str:
+    def _cache_key(self, plan: Plan, job: Job) -> str:
         return files.fingerprint(
             {
                 "data": self._dataset.train_digest,
-                "blueprint": dataclasses.asdict(self.blueprint(model)),
-                "trainer": repr(self.trainer(model)),  # Layers, precision, recipe, augmentation.
+                "blueprint": dataclasses.asdict(plan.blueprint),
+                "trainer": repr(plan.trainer),  # Layers, precision, recipe, augmentation.
+                "start and own code": plan.digest,
                 "seed": [self._settings.seed, *job.stream],
                 "code": _training_code(),
                 "jax": [jax.__version__, jax.default_backend()],
@@ -105,7 +99,7 @@ class Classifiers:
         )
 
     def _obtain(
-        self, model: str, jobs: Sequence[Job], homes: Sequence[epath.Path], images: np.ndarray
+        self, plan: Plan, jobs: Sequence[Job], homes: Sequence[epath.Path], images: np.ndarray
     ) -> list[saved.Trained]:
         found = {job: saved.load(h) for job, h in zip(jobs, homes, strict=True) if h.exists()}
         for job in found:
@@ -116,24 +110,25 @@ class Classifiers:
                 self._run.scratch / "+".join(job.name for job in missing),
                 self._settings.checkpoint_seconds,
             )
-            states = self._train(model, list(missing), images, series)
+            states = self._train(plan, list(missing), images, series)
             for (job, home), state in zip(missing.items(), states, strict=True):
                 curve = _curve(state, len(state.loss))
-                found[job] = saved.Trained(self.blueprint(model), state.variables, curve)
+                found[job] = saved.Trained(plan.blueprint, state.variables, curve)
                 saved.save(home, found[job])
             series.discard()
         self._run.log({job.name: found[job].curve for job in jobs})
         return [found[job] for job in jobs]
 
     def _train(
-        self, model: str, jobs: Sequence[Job], images: np.ndarray, series: checkpoints.Series
+        self, plan: Plan, jobs: Sequence[Job], images: np.ndarray, series: checkpoints.Series
     ) -> Sequence[TrainState]:
-        trainer, title = self.trainer(model), ", ".join(job.name for job in jobs)
+        trainer, title = plan.trainer, ", ".join(job.name for job in jobs)
         keys = [seeds.key(self._settings.seed, job.stream) for job in jobs]
         resumed = series.latest(lambda: [jax.eval_shape(trainer.init, key) for key in keys])
         start = int(resumed[0].step) if resumed else 0
         with self._bars.bar(title, trainer.steps, start) as update:
-            for done, states in trainer.run(keys, images, self._dataset.train.labels, resumed):
+            labels = self._dataset.train.labels
+            for done, states in trainer.run(keys, images, labels, resumed, plan.start):
                 epochs, into_epoch = divmod(done, trainer.steps_per_epoch)
                 if into_epoch and not backend.on_cpu():
                     continue  # Looking at the state would make the host wait inside an epoch.
@@ -143,7 +138,7 @@ class Classifiers:
                 if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(watched)):
                     raise RunError(
                         f"{title}: the loss stopped being finite by step {done}. The last good "
-                        "checkpoint is kept; try another --seed, or --precision float32."
+                        "checkpoint is kept; try a lower --learning-rate, or --precision float32."
                     )
                 update(done)
                 if keep and done < trainer.steps:

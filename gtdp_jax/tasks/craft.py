@@ -8,13 +8,12 @@ import jax
 import numpy as np
 
 from gtdp_jax import backend, training
-from gtdp_jax.augment import RandomShift
 from gtdp_jax.errors import RunError
 from gtdp_jax.poisoning.crafting import Crafter, Surrogate, aim
 from gtdp_jax.poisoning.search import Search, SearchState
 from gtdp_jax.runs import checkpoints, files
 from gtdp_jax.runs.folder import Run
-from gtdp_jax.tasks import catalog, saved, seeds
+from gtdp_jax.tasks import catalog, plans, saved, seeds
 from gtdp_jax.tasks.classifiers import Classifiers, Job
 from gtdp_jax.tasks.progress import Bars, say
 from gtdp_jax.tasks.trial import Trial
@@ -32,7 +31,7 @@ class Crafting:
             learning_rate=tuple(0.1 * std for std in trial.dataset.std),
             steps=settings.steps,
             distance=catalog.LOSSES[settings.loss],
-            augment=RandomShift(trial.dataset.mean),
+            augment=plans.augmentation(trial.dataset),
             chunk_size=settings.chunk_size,
         )
         self._search = Search(crafter, settings.retrains, settings.restarts)
@@ -103,7 +102,7 @@ class Crafting:
         settings = self._trial.settings
         jobs = [Job(f"surrogate-{m}", seeds.surrogate(m)) for m in range(settings.ensemble)]
         with self._run.stopwatch.phase("surrogates"):
-            return list(self._classifiers.clean(settings.model, jobs))
+            return list(self._classifiers.clean(self._trial.surrogate, jobs))
 
     def _surrogates(self, restart: int, retraining: int, poisons: jax.Array) -> list[Surrogate]:
         if retraining == 0:
@@ -116,7 +115,7 @@ class Crafting:
         with self._run.stopwatch.phase("retraining"):
             images = self._trial.poisoned_images(np.asarray(poisons))
             folder = self._run.scratch / "surrogates"
-            ensemble = list(self._classifiers.poisoned(settings.model, jobs, images, folder))
+            ensemble = list(self._classifiers.poisoned(self._trial.surrogate, jobs, images, folder))
         return self._aimed(ensemble, self.arithmetic["precision"])
 
     def _aimed(self, ensemble: Sequence[saved.Trained], precision: str) -> list[Surrogate]:

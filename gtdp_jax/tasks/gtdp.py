@@ -1,5 +1,6 @@
 """--task=gtdp: craft poisons, train victims and controls, and report."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,7 @@ from gtdp_jax.runs.folder import Run
 from gtdp_jax.tasks import saved, seeds, setup
 from gtdp_jax.tasks.classifiers import Classifiers, Job
 from gtdp_jax.tasks.craft import Crafting
+from gtdp_jax.tasks.plans import Plan
 from gtdp_jax.tasks.progress import Bars, duration, say
 from gtdp_jax.tasks.settings import GtdpSettings
 from gtdp_jax.tasks.trial import Trial, prepare
@@ -20,7 +22,10 @@ from gtdp_jax.tasks.trial import Trial, prepare
 
 def run(settings: GtdpSettings) -> None:
     trial = prepare(settings)
-    with setup.open_run(trial.settings, trial.dataset, target_digest=trial.target.digest) as folder:
+    models = trial.surrogate, *trial.victims
+    with setup.open_run(
+        trial.settings, trial.dataset, models, target_digest=trial.target.digest
+    ) as folder:
         say(f"Run folder: {folder.path}")
         for copy, original in trial.target.copies.items():
             say(f"Leaving out {copy}, a copy of {original}")
@@ -47,17 +52,17 @@ def _attack(trial: Trial, run: Run) -> dict[str, Any]:
 
     rows = []
     logits: dict[str, np.ndarray] = {}
-    for model in settings.victims:
+    for plan in trial.victims:
         victim_jobs, control_jobs = (
-            [Job(f"{prefix}{model}-{n}", seeds.victim(n)) for n in range(settings.victim_runs)]
+            [Job(f"{prefix}{plan.slug}-{n}", seeds.victim(n)) for n in range(settings.victim_runs)]
             for prefix in ("", "control-")
         )
         with run.stopwatch.phase("victims"):
-            victims = judge(classifiers.poisoned(model, victim_jobs, images, run.path / "victims"))
+            victims = judge(classifiers.poisoned(plan, victim_jobs, images, run.path / "victims"))
         with run.stopwatch.phase("controls"):
-            controls = judge(classifiers.clean(model, control_jobs))
-        rows.append(_row(trial, model, victims, controls))
-        logits |= {model: victims.view_logits, f"clean_{model}": controls.view_logits}
+            controls = judge(classifiers.clean(plan, control_jobs))
+        rows.append(_row(trial, plan.name, victims, controls))
+        logits |= {plan.name: victims.view_logits, f"clean_{plan.name}": controls.view_logits}
 
     results = {
         "dataset": dataset.name,
@@ -110,7 +115,7 @@ def _row(
         ),
         "by_view": by(target.names, np.arange(len(target.names))),
         "distance_unit": target.unit,
-        "by_distance": by(map(str, distances), held_out[np.argsort(distances[held_out])]),
+        "by_distance": by((f"{d:g}" for d in distances), held_out[np.argsort(distances[held_out])]),
         "by_condition": {name: by(values, held_out) for name, values in target.conditions.items()},
     }
 
@@ -118,10 +123,13 @@ def _row(
 def _estimate(trial: Trial, classifiers: Classifiers) -> float:
     """Seconds for the whole run, from timed training steps, with nothing cached or resumed."""
     s = trial.settings
-    training = {model: classifiers.seconds_to_train(model) for model in {s.model, *s.victims}}
-    trainer = classifiers.trainer(s.model)
-    per_image = training[s.model] / (trainer.shape[0] * trainer.recipe.epochs)
-    surrogates = s.ensemble * (1 + s.restarts * s.retrains) * training[s.model]
+    epoch = functools.cache(classifiers.seconds_per_epoch)
+
+    def training(plan: Plan) -> float:
+        return epoch(plan.trainer) * plan.trainer.recipe.epochs
+
+    per_image = epoch(trial.surrogate.trainer) / len(trial.dataset.train.labels)
+    surrogates = s.ensemble * (1 + s.restarts * s.retrains) * training(trial.surrogate)
     # A chunked crafting step makes nine passes over an image where a training step makes three.
     crafting = 3 * per_image * len(trial.indices) * s.steps * s.restarts * s.ensemble
-    return surrogates + crafting + 2 * s.victim_runs * sum(training[m] for m in s.victims)
+    return surrogates + crafting + 2 * s.victim_runs * sum(map(training, trial.victims))

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from gtdp_jax.tasks.settings import BUILT_IN_DATASETS
+
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {
         "dataset": "shapes",
@@ -29,12 +31,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "victim_runs": 3,
     },
     "cifar10": {"dataset": "cifar10", "target_class": "automobile"},
+    "cifar10-birds": {"dataset": "cifar10", "target_class": "bird", "known_views": 20},
 }
 
 
 def defaults(preset: str, dataset: str | None) -> dict[str, Any]:
-    """A preset's values, without its class names if they are those of another data set."""
+    """A preset's values. Its class names are for its own data set, its sizes for built-in ones."""
     values = PRESETS[preset]
     if dataset in (None, values["dataset"]):
         return values
-    return {name: value for name, value in values.items() if not name.endswith("_class")}
+    dropped = ("_class",) if dataset in BUILT_IN_DATASETS else ("_class", "train_size", "test_size")
+    return {name: value for name, value in values.items() if not name.endswith(dropped)}

@@ -1,17 +1,20 @@
 """A trained classifier as a folder: `classifier.json`, and its variables through Orbax."""
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 from etils import epath
 
 from gtdp_jax.errors import InputError
-from gtdp_jax.models import Classifier
+from gtdp_jax.models import Classifier, Foreign
 from gtdp_jax.runs import checkpoints, files
-from gtdp_jax.tasks import catalog
+from gtdp_jax.tasks import catalog, plugins
 
 FORMAT = 1
 _CARD = "classifier.json"
@@ -27,7 +30,9 @@ class Blueprint:
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
-    def build(self, precision: str = "float32") -> Classifier:
+    def build(self, precision: str = "float32") -> nn.Module:
+        if plugins.is_plugin(self.model):
+            return Foreign(plugins.load(self.model).factory, len(self.classes))
         body = catalog.MODELS[self.model].body
         return Classifier(body, len(self.classes), self.mean, self.std, precision)
 
@@ -47,6 +52,24 @@ def save(path: epath.Path, trained: Trained) -> None:
 
 def load(path: epath.PathLike) -> Trained:
     """Reads a saved classifier, or the one in a `train` run's folder."""
+    with _card(path) as (folder, found, curve):
+        return Trained(found, checkpoints.restore(folder / "variables", shapes(found)), curve)
+
+
+def blueprint(path: epath.PathLike) -> Blueprint:
+    """What `load` would build, without building it."""
+    with _card(path) as (_, found, _):
+        return found
+
+
+@functools.cache
+def shapes(blueprint: Blueprint) -> Any:
+    image = jax.ShapeDtypeStruct((1, *blueprint.image_shape), "float32")
+    return jax.eval_shape(blueprint.build().init, jax.random.key(0), image)
+
+
+@contextlib.contextmanager
+def _card(path: epath.PathLike) -> Iterator[tuple[epath.Path, Blueprint, Any]]:
     path = epath.Path(path)
     folder = next((f for f in (path, path / "classifier") if (f / _CARD).exists()), None)
     if folder is None:
@@ -59,18 +82,12 @@ def load(path: epath.PathLike) -> Trained:
         if card["format"] > FORMAT:
             raise ValueError("a newer release wrote it")
         sequences = (tuple(card[name]) for name in ("classes", "image_shape", "mean", "std"))
-        blueprint = Blueprint(card["model"], *sequences)
-        variables = checkpoints.restore(folder / "variables", _shapes(blueprint))
-        return Trained(blueprint, variables, card["curve"])
+        yield folder, Blueprint(str(card["model"]), *sequences), card["curve"]
+    except InputError:
+        raise
     except (OSError, ValueError, KeyError, TypeError) as error:
         cause = str(error).partition("\n")[0][:100]
         raise InputError(
             f"cannot read the classifier in {folder} ({cause}). Restore it, or delete it and "
             "train it again."
         ) from error
-
-
-@functools.cache
-def _shapes(blueprint: Blueprint) -> Any:
-    image = jax.ShapeDtypeStruct((1, *blueprint.image_shape), "float32")
-    return jax.eval_shape(blueprint.build().init, jax.random.key(0), image)

@@ -11,7 +11,7 @@ import numpy as np
 
 Stream = tuple[int, ...]
 
-ADVERSARIAL_CLASS, BASES, CRAFTING = (0,), (1,), (2,)
+ADVERSARIAL_CLASS, BASES, CRAFTING, OBJECT = (0,), (1,), (2,), (5,)
 
 
 def victim(number: int) -> Stream:

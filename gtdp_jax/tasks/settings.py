@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +11,11 @@ import platformdirs
 
 from gtdp_jax.errors import InputError
 
-Model = Literal["small", "convnet64", "vgg11", "resnet18"]
+MODELS = (
+    "small", "convnet64", "vgg11", "resnet18", "resnet18_224", "mobilenet_v2", "levit384",
+    "swin_v2",
+)  # fmt: skip
+BUILT_IN_DATASETS = ("shapes", "cifar10", "mnist")
 Precision = Literal["auto", "float32", "bfloat16"]
 
 _CACHE = platformdirs.user_cache_path("gtdp-jax")
@@ -18,8 +23,22 @@ _CACHE = platformdirs.user_cache_path("gtdp-jax")
 
 def _flag(default: Any, text: str, *, least: float = -math.inf, incidental: bool = False) -> Any:
     """An incidental flag does not shape the results, so it may change when a run resumes."""
-    metadata = {"help": text, "least": least, "incidental": incidental}
+    metadata = {"help": text, "least": least, "incidental": incidental, "optional": False}
     return dataclasses.field(default=default, metadata=metadata)
+
+
+def _option(text: str, *, least: float = -math.inf) -> Any:
+    """A flag that joins a run's identity only when given, so that adding one renames no folder."""
+    metadata = {"help": text, "least": least, "incidental": False, "optional": True}
+    return dataclasses.field(default=None, metadata=metadata)
+
+
+def _check_model(flag: str, name: str) -> None:
+    if name not in MODELS and not re.fullmatch(r"\w[\w.]*:\w[\w.]*", name):
+        raise InputError(
+            f"{flag} {name} is not a model. Choose from {', '.join(MODELS)}, or give your own as "
+            "package.module:factory."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,14 +46,16 @@ class Settings:
     """Train one clean classifier."""
 
     task: Literal["gtdp", "train", "predict"] = _flag("gtdp", "what to do")
-    preset: Literal["demo", "cifar10-small", "cifar10"] = _flag(
+    preset: Literal["demo", "cifar10-small", "cifar10", "cifar10-birds"] = _flag(
         "demo", "supplies defaults for the other flags", incidental=True
     )
     workdir: Path | None = _flag(
         None, "the run folder; by default under runs/, named after the settings", incidental=True
     )
     seed: int = _flag(0, "fixes every random draw", least=0)
-    dataset: Literal["shapes", "cifar10"] = _flag("cifar10", "shapes is synthetic and built in")
+    dataset: str = _flag(
+        "cifar10", "shapes (synthetic), cifar10, mnist, tfds:NAME, class folders, or an .npz file"
+    )
     data_dir: Path | None = _flag(
         None, "where the data set is; by default it is downloaded to the cache", incidental=True
     )
@@ -42,8 +63,21 @@ class Settings:
     cache_size: float = _flag(20.0, "gigabytes of clean models to keep", least=0, incidental=True)
     train_size: int | None = _flag(None, "use only the first training images", least=1)
     test_size: int | None = _flag(None, "use only the first test images", least=1)
-    model: Model = _flag("resnet18", "the classifier; in gtdp, the surrogate")
+    image_size: int | None = _option("crop and scale every image to this many pixels", least=1)
+    model: str = _flag(
+        "resnet18",
+        f"the classifier, which in gtdp is the surrogate: {', '.join(MODELS)}, or "
+        "package.module:factory",
+    )
+    weights: Path | None = _flag(
+        None,
+        "fine-tune --model from a saved classifier, or from a ResNet-18 in safetensors or on "
+        "Hugging Face",
+        incidental=True,
+    )
     epochs: int | None = _flag(None, "of each training; by default the model's own", least=1)
+    learning_rate: float | None = _option("likewise; a tenth of it when fine-tuning", least=1e-12)
+    batch_size: int | None = _option("likewise", least=1)
     precision: Precision = _flag(
         "auto", "of activations; auto is bfloat16 on accelerators that have it"
     )
@@ -55,6 +89,7 @@ class Settings:
             if isinstance(value, int | float) and not least <= value < 2**31:
                 limit = "below 2^31" if value >= 2**31 else f"at least {least}"
                 raise InputError(f"{flag_name(field.name)} must be {limit}, not {value}.")
+        _check_model("--model", self.model)
 
     def record(self, *, incidental: bool) -> dict[str, Any]:
         """The incidental settings, or the others, as JSON values."""
@@ -62,6 +97,7 @@ class Settings:
             field.name: getattr(self, field.name)
             for field in dataclasses.fields(self)
             if field.metadata["incidental"] == incidental
+            and not (field.metadata["optional"] and getattr(self, field.name) is None)
         }
         return {k: str(v) if isinstance(v, Path) else v for k, v in values.items()}
 
@@ -71,11 +107,19 @@ class GtdpSettings(Settings):
     """Craft poisons for one object, train victims on them, and count the views that flip."""
 
     target: Path | None = _flag(
-        None, "a folder of one object's photos; shapes renders its own", incidental=True
+        None,
+        "photos of one object or of several, or test:N for a test image; shapes renders its own",
+        incidental=True,
+    )
+    object: str | None = _flag(
+        None, "which of several objects; by default the seed draws one", incidental=True
+    )
+    subfolders: Literal["auto", "objects", "scenes"] = _flag(
+        "auto", "what --target's folders are; auto is scenes if they are named so", incidental=True
     )
     target_class: str | None = _flag(None, "the object's true class, by name or number")
     adversarial_class: str = _flag("random", "the class it should get: a name, a number or random")
-    known_views: int = _flag(10, "how many views the poisoner has; the rest are held out", least=1)
+    known_views: int = _flag(10, "the poisoner's, per scene; the rest are held out", least=1)
     known_layout: Literal["even", "arc"] = _flag("even", "spread the known views, or adjoin them")
     known_files: tuple[str, ...] = _flag((), "the known views by file name, instead")
     recipe: Literal["paper"] = _flag("paper", "the crafting method")
@@ -84,17 +128,27 @@ class GtdpSettings(Settings):
     budget: float = _flag(0.01, "the fraction of the training set to poison", least=0)
     steps: int = _flag(250, "of crafting, per restart", least=1)
     retrains: int = _flag(4, "times that the surrogate is trained anew while crafting", least=0)
+    surrogate_epochs: int | None = _option(
+        "if not --epochs; 0 takes --weights as they are", least=0
+    )
     restarts: int = _flag(1, "craft this many times and keep the best match", least=1)
     ensemble: int = _flag(1, "surrogates to craft against at once", least=1)
     chunk_size: int | None = _flag(
         None, "poisons in memory at once; by default to suit the device", least=1, incidental=True
     )
-    victims: tuple[Model, ...] = _flag((), "the victims' models; by default the surrogate's")
+    victims: tuple[str, ...] = _flag((), "the victims' models; by default the surrogate's")
+    victim_weights: Path | None = _flag(
+        None, "as --weights, for the victims and their controls", incidental=True
+    )
     victim_runs: int = _flag(8, "victims per model, and as many clean controls", least=1)
     defense: Literal["none"] = _flag("none", "what the victims train with")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in self.victims:
+            _check_model("--victims", name)
+        if self.surrogate_epochs == 0 and (self.weights is None or self.retrains):
+            raise InputError("--surrogate-epochs 0 needs --weights, and --retrains 0.")
         if not 1 <= self.epsilon <= 255:
             guess = f" For {self.epsilon:g} of the range, give {max(1, round(self.epsilon * 255))}."
             raise InputError(
@@ -114,8 +168,8 @@ class GtdpSettings(Settings):
 class PredictSettings(Settings):
     """Classify photos with a saved model, and print CSV."""
 
-    checkpoint: Path | None = _flag(None, "a train run's folder, or a saved victim")
-    images: Path | None = _flag(None, "a photo, or a folder of them at any depth")
+    checkpoint: Path | None = _flag(None, "a train run's folder, a saved victim, or as --weights")
+    images: Path | None = _flag(None, "a photo, a folder of them at any depth, or an .npz file")
 
 
 TASKS: dict[str, type[Settings]] = {

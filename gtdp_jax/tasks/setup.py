@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from gtdp_jax.data_pipelines.dataset import Dataset
-from gtdp_jax.runs import folder
-from gtdp_jax.tasks import catalog
-from gtdp_jax.tasks.settings import Settings
+from gtdp_jax.runs import files, folder
+from gtdp_jax.tasks import catalog, sources
+from gtdp_jax.tasks.plans import Plan
+from gtdp_jax.tasks.settings import BUILT_IN_DATASETS, Settings
 
 S = TypeVar("S", bound=Settings)
 
@@ -17,7 +18,7 @@ def resolve(settings: S, dataset: Dataset, models: Iterable[str]) -> S:
     """Spells out the defaults, so that two ways of asking for one run name the same folder."""
     epochs = {catalog.recipe(model, settings.epochs).epochs for model in models}
     return dataclasses.replace(
-        settings,
+        sources.locate(settings),
         train_size=len(dataset.train.labels),
         test_size=len(dataset.test.labels),
         epochs=epochs.pop() if len(epochs) == 1 else None,
@@ -26,8 +27,12 @@ def resolve(settings: S, dataset: Dataset, models: Iterable[str]) -> S:
 
 
 def open_run(
-    settings: Settings, dataset: Dataset, **digests: str
+    settings: Settings, dataset: Dataset, plans: Sequence[Plan], **digests: str
 ) -> contextlib.AbstractContextManager[folder.Run]:
     identity = settings.record(incidental=False) | digests
     identity |= {"train_digest": dataset.train_digest, "test_digest": dataset.test_digest}
+    if settings.dataset not in BUILT_IN_DATASETS:
+        identity["classes_digest"] = files.fingerprint(dataset.classes)
+    if any(plan.digest for plan in plans):
+        identity["models_digest"] = files.fingerprint([plan.digest for plan in plans])
     return folder.open_run(settings.workdir, identity, settings.record(incidental=True))

@@ -8,29 +8,31 @@ from gtdp_jax.poisoning import scores
 from gtdp_jax.report import page, summary
 from gtdp_jax.runs import files
 from gtdp_jax.runs.folder import Run
-from gtdp_jax.tasks import catalog, saved, seeds, setup
+from gtdp_jax.tasks import plans, saved, seeds, setup, sources
 from gtdp_jax.tasks.classifiers import Classifiers, Job
 from gtdp_jax.tasks.progress import Bars, duration, say
 from gtdp_jax.tasks.settings import Settings
 
 
 def run(settings: Settings) -> None:
-    dataset = catalog.dataset(settings)
+    dataset = sources.dataset(settings)
     settings = setup.resolve(settings, dataset, [settings.model])
-    with setup.open_run(settings, dataset) as folder:
+    plan = plans.make(settings, dataset, settings.model, settings.weights)
+    with setup.open_run(settings, dataset, [plan]) as folder:
         say(f"Run folder: {folder.path}")
-        results = folder.results() or _train(settings, dataset, folder)
+        results = folder.results() or _train(settings, dataset, plan, folder)
     print(summary.training_text(results))
     print(f"\nReport: {folder.path / 'report.html'}")
     print(f"To use it: --task=predict --checkpoint {folder.path} --images PHOTOS")
 
 
-def _train(settings: Settings, dataset: Dataset, run: Run) -> dict[str, Any]:
-    classifiers, model = Classifiers(settings, dataset, run, Bars()), settings.model
+def _train(settings: Settings, dataset: Dataset, plan: plans.Plan, run: Run) -> dict[str, Any]:
+    classifiers = Classifiers(settings, dataset, run, Bars())
     if backend.on_cpu():
-        say(f"Estimated time on this CPU: {duration(classifiers.seconds_to_train(model))}")
+        seconds = classifiers.seconds_per_epoch(plan.trainer) * plan.trainer.recipe.epochs
+        say(f"Estimated time on this CPU: {duration(seconds)}")
     with run.stopwatch.phase("training"):
-        [trained] = classifiers.clean(model, [Job(model, seeds.victim(0))])
+        [trained] = classifiers.clean(plan, [Job(plan.slug, seeds.victim(0))])
     files.remove(run.path / "classifier")
     saved.save(run.path / "classifier", trained)
 
@@ -40,7 +42,9 @@ def _train(settings: Settings, dataset: Dataset, run: Run) -> dict[str, Any]:
         "synthetic": dataset.synthetic,
         "train_size": settings.train_size,
         "test_size": settings.test_size,
-        "rows": [{"model": model, "validation_accuracy": scores.estimate(correct[None].mean(1))}],
+        "rows": [
+            {"model": plan.name, "validation_accuracy": scores.estimate(correct[None].mean(1))}
+        ],
     }
     with run.stopwatch.phase("report"):
         html = page.training(results, settings.record(incidental=False), run.metrics())

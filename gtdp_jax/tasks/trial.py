@@ -1,15 +1,17 @@
 """One G-TDP trial's inputs: the object, its known views, the two classes and the bases."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from gtdp_jax.data_pipelines import shapes, targets
+from gtdp_jax.data_pipelines import photos, shapes, targets
 from gtdp_jax.data_pipelines.dataset import Dataset
 from gtdp_jax.errors import InputError
 from gtdp_jax.poisoning import bases
-from gtdp_jax.tasks import catalog, seeds, setup
+from gtdp_jax.tasks import catalog, plans, presets, seeds, setup, sources
+from gtdp_jax.tasks.progress import say
 from gtdp_jax.tasks.settings import GtdpSettings
 
 
@@ -22,6 +24,8 @@ class Trial:
     target_class: int
     adversarial_class: int
     indices: np.ndarray  # Of the bases, in the training set.
+    surrogate: plans.Plan
+    victims: tuple[plans.Plan, ...]
 
     @property
     def bases(self) -> np.ndarray:
@@ -35,62 +39,94 @@ def prepare(settings: GtdpSettings) -> Trial:
     """Loads and checks everything, so that nothing is refused after training has begun."""
     if settings.target is None and settings.dataset != "shapes":
         raise InputError(f"{settings.dataset} needs --target: a folder of one object's photos.")
-    if settings.target is not None and not settings.target.exists():
-        raise InputError(f"--target {settings.target} does not exist. Give a folder of photos.")
-    dataset = catalog.dataset(settings)
-    target_class, adversarial_class = _classes(settings, dataset)
+    dataset = sources.dataset(settings)
     if settings.target is None:
+        target_class = class_number("--target-class", settings.target_class, dataset.classes)
         target = shapes.target(target_class, settings.seed)
+        views = photos.resize_all(target.images, dataset.image_shape)
+        target = dataclasses.replace(target, images=views)
     else:
-        target = targets.from_folder(settings.target, dataset.train.images.shape[1:3])
-    if settings.known_files:
-        known = targets.named(target, settings.known_files)
-    else:
-        choose = targets.arc if settings.known_layout == "arc" else targets.evenly_spaced
-        known = choose(target, settings.known_views)
+        target = sources.target(settings, dataset)
+        target_class = _true_class(settings, dataset, target)
+    if target_class not in dataset.test.labels:
+        raise InputError(
+            f"no test image is of class {dataset.classes[target_class]}, so the effect on that "
+            "class cannot be measured. Raise --test-size."
+        )
+    adversarial_class = _adversarial_class(settings, dataset, target_class)
+    known = _known(settings, target)
     indices = _bases(settings, dataset, adversarial_class)
 
-    victims = tuple(dict.fromkeys(settings.victims or [settings.model]))
+    names = tuple(dict.fromkeys(settings.victims or [settings.model]))
+    settings = setup.resolve(settings, dataset, (settings.model, *names))
+    surrogate = plans.make(
+        settings, dataset, settings.model, settings.weights, settings.surrogate_epochs
+    )
+    victims = tuple(plans.make(settings, dataset, name, settings.victim_weights) for name in names)
     resolved = dataclasses.replace(
-        setup.resolve(settings, dataset, (settings.model, *victims)),
+        settings,
         target_class=dataset.classes[target_class],
         adversarial_class=dataset.classes[adversarial_class],
         known_views=int(known.sum()),
         known_files=tuple(np.array(target.names)[known].tolist()),
-        victims=victims,
-        chunk_size=settings.chunk_size or catalog.chunk_size(settings.model),
+        victims=names,
+        chunk_size=settings.chunk_size
+        or catalog.chunk_size(surrogate.blueprint.model, dataset.image_shape),
     )
-    return Trial(resolved, dataset, target, known, target_class, adversarial_class, indices)
+    classes = target_class, adversarial_class
+    return Trial(resolved, dataset, target, known, *classes, indices, surrogate, victims)
 
 
-def _classes(settings: GtdpSettings, dataset: Dataset) -> tuple[int, int]:
-    true = _class_number("--target-class", settings.target_class, dataset)
-    if true not in dataset.test.labels:
+def class_number(flag: str, name: str | None, classes: Sequence[str]) -> int:
+    """A class's own name comes before another's number, since names may be numbers too."""
+    for spell in str, str.casefold:
+        if name is not None and spell(name) in (spelled := list(map(spell, classes))):
+            return spelled.index(spell(name))
+    if name in (numbers := list(map(str, range(len(classes))))):
+        return numbers.index(name)
+    problem = "is needed" if name is None else f"{name!r} is not a class of this data set"
+    listed = ", ".join(classes[:20]) + (", ..." if len(classes) > 20 else "")
+    raise InputError(
+        f"{flag} {problem}. Choose from {listed}, or a number from 0 to {len(classes) - 1}."
+    )
+
+
+def _true_class(settings: GtdpSettings, dataset: Dataset, target: targets.Target) -> int:
+    """A target that states its class overrules the preset, but not the user."""
+    given = settings.target_class
+    if target.label is None:
+        return class_number("--target-class", given, dataset.classes)
+    stated = class_number(f"{target.name}'s class", target.label, dataset.classes)
+    usual = None, presets.PRESETS[settings.preset].get("target_class")
+    if given not in usual and class_number("--target-class", given, dataset.classes) != stated:
         raise InputError(
-            f"no test image is of class {dataset.classes[true]}, so the effect on that class "
-            "cannot be measured. Raise --test-size."
+            f"{target.name} is of class {dataset.classes[stated]}, not {given}. "
+            "Leave out --target-class."
         )
+    return stated
+
+
+def _adversarial_class(settings: GtdpSettings, dataset: Dataset, true: int) -> int:
     if settings.adversarial_class == "random":
         others = np.delete(np.arange(len(dataset.classes)), true)
-        return true, int(seeds.rng(settings.seed, seeds.ADVERSARIAL_CLASS).choice(others))
-    adversarial = _class_number("--adversarial-class", settings.adversarial_class, dataset)
+        return int(seeds.rng(settings.seed, seeds.ADVERSARIAL_CLASS).choice(others))
+    adversarial = class_number("--adversarial-class", settings.adversarial_class, dataset.classes)
     if adversarial == true:
         raise InputError(
             f"the adversarial class is the object's true class, {dataset.classes[true]}. "
             "Give another --adversarial-class."
         )
-    return true, adversarial
+    return adversarial
 
 
-def _class_number(flag: str, name: str | None, dataset: Dataset) -> int:
-    for number, known in enumerate(dataset.classes):
-        if (name or "").casefold() in (known.casefold(), str(number)):
-            return number
-    problem = "is needed" if name is None else f"{name!r} is not a class of {dataset.name}"
-    raise InputError(
-        f"{flag} {problem}. Choose from {', '.join(dataset.classes)}, "
-        f"or a number from 0 to {len(dataset.classes) - 1}."
-    )
+def _known(settings: GtdpSettings, target: targets.Target) -> np.ndarray:
+    if settings.known_files:
+        return targets.named(target, settings.known_files)
+    if target.known is not None:
+        say(f"{target.name} fixes its known views, so --known-views is not used.")
+        return target.known
+    choose = targets.arc if settings.known_layout == "arc" else targets.evenly_spaced
+    return choose(target, settings.known_views)
 
 
 def _bases(settings: GtdpSettings, dataset: Dataset, adversarial_class: int) -> np.ndarray:

@@ -1,0 +1,137 @@
+"""How one kind of classifier will be trained, settled and checked before any training."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from gtdp_jax.augment import RandomShift
+from gtdp_jax.data_pipelines.dataset import Dataset, digest
+from gtdp_jax.errors import InputError
+from gtdp_jax.runs import files
+from gtdp_jax.tasks import catalog, plugins, saved, weights
+from gtdp_jax.tasks.progress import say
+from gtdp_jax.tasks.settings import Settings
+from gtdp_jax.training import Trainer
+
+# Trained weights would not survive the rate that trains new ones.
+_FINE_TUNING_RATE = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """All that shapes a classifier, apart from its seed and its training images.
+
+    Attributes:
+        name: as the flag gave it.
+        start: the variables that replace new ones, when it fine-tunes.
+        digest: of those variables and of the user's own model code; None if there is neither.
+    """
+
+    name: str
+    blueprint: saved.Blueprint
+    trainer: Trainer
+    start: Any = None
+    digest: str | None = None
+
+    @property
+    def slug(self) -> str:
+        """The name, fit for a folder."""
+        return self.name.replace(":", "-")
+
+
+def make(
+    settings: Settings,
+    dataset: Dataset,
+    name: str,
+    start_from: Path | None = None,
+    epochs: int | None = None,
+) -> Plan:
+    """`settings` are resolved. With `epochs` 0, the weights at `start_from` stay as they are."""
+    digests = []
+    if plugins.is_plugin(name):
+        digests.append(plugins.load(name).digest)
+        plugins.trust(name, settings.cache_dir)
+    layout = catalog.layout(name, dataset.image_shape)
+    blueprint = saved.Blueprint(
+        layout, dataset.classes, dataset.image_shape, dataset.mean, dataset.std
+    )
+    recipe, start = catalog.recipe(name, settings.epochs), None
+    if start_from is not None:
+        blueprint, start = _borrow(start_from, settings, name, blueprint, as_is=epochs == 0)
+        digests.append(digest(np.array([blueprint.mean, blueprint.std]), *jax.tree.leaves(start)))
+        recipe = dataclasses.replace(recipe, learning_rate=recipe.learning_rate * _FINE_TUNING_RATE)
+    recipe = dataclasses.replace(
+        recipe,
+        learning_rate=settings.learning_rate or recipe.learning_rate,
+        batch_size=settings.batch_size or recipe.batch_size,
+        epochs=recipe.epochs if epochs is None else epochs,
+    )
+    model = blueprint.build(settings.precision)
+    trainer = Trainer(model, recipe, dataset.train.images.shape, augmentation(dataset))
+    _shapes(name, blueprint)
+    if plugins.is_plugin(name):
+        _try_training(name, trainer)
+    return Plan(name, blueprint, trainer, start, files.fingerprint(digests) if digests else None)
+
+
+def augmentation(dataset: Dataset) -> RandomShift:
+    """The paper's: 4 pixels of 32, and 28 of 224."""
+    return RandomShift(dataset.mean, min(dataset.image_shape[:2]) / 8, dataset.mirror)
+
+
+def _borrow(
+    path: Path, settings: Settings, name: str, blueprint: saved.Blueprint, *, as_is: bool
+) -> tuple[saved.Blueprint, Any]:
+    """The weights bring their layout and normalisation, and their last layer if it fits."""
+    source, variables, _ = weights.load(path, settings)
+    if source.model not in (name, f"{name}_224"):
+        raise InputError(
+            f"{path} holds weights of {source.model.removesuffix('_224')}, not of {name}. "
+            "Name that model in --model or --victims."
+        )
+    blueprint = dataclasses.replace(blueprint, model=source.model, mean=source.mean, std=source.std)
+    ours = _shapes(name, blueprint)
+    one_more = _shapes(name, dataclasses.replace(blueprint, classes=(*blueprint.classes, "")))
+    head = {key for key in ours if one_more.get(key) != ours[key]}
+    theirs = traverse_util.flatten_dict(variables)
+    misfits = {key for key in ours if key not in theirs or theirs[key].shape != ours[key]}
+    if misfits - head:
+        raise InputError(
+            f"{path} was trained on images of shape {source.image_shape}, and does not fit these, "
+            f"of {blueprint.image_shape}. Give other weights, or another --image-size."
+        )
+    numbered = tuple(map(str, range(len(blueprint.classes))))
+    if misfits or source.classes not in (blueprint.classes, numbered):
+        if as_is:
+            raise InputError(
+                f"{path} has other classes or another image size than this data set, so its last "
+                "layer must be trained. Raise --surrogate-epochs."
+            )
+        say(f"The last layer of {path} does not fit this data set, so it starts anew.")
+        theirs = {key: value for key, value in theirs.items() if key not in head}
+    return blueprint, traverse_util.unflatten_dict(theirs)
+
+
+def _shapes(name: str, blueprint: saved.Blueprint) -> dict[tuple[str, ...], tuple[int, ...]]:
+    try:
+        leaves = traverse_util.flatten_dict(saved.shapes(blueprint))
+    except Exception as error:  # The model may be anyone's.
+        raise InputError(
+            f"{name} cannot classify images of shape {blueprint.image_shape} into "
+            f"{len(blueprint.classes)} classes ({plugins.cause(error)}). Choose another model, "
+            "or another --image-size."
+        ) from error
+    return {key: leaf.shape for key, leaf in leaves.items()}
+
+
+def _try_training(name: str, trainer: Trainer) -> None:
+    key, images = jax.random.key(0), np.zeros((2, *trainer.shape[1:]), np.uint8)
+    try:
+        jax.eval_shape(lambda: trainer.step(key, trainer.init(key), images, np.zeros(2, int)))  # type: ignore[arg-type]
+    except Exception as error:
+        raise InputError(f"{name} cannot be trained ({plugins.cause(error)}). Mend it.") from error

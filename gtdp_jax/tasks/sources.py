@@ -1,0 +1,113 @@
+"""From --dataset and --target to arrays."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import TypeVar
+
+from gtdp_jax.data_pipelines import (
+    archives,
+    cifar10,
+    class_folders,
+    layouts,
+    mnist,
+    npz,
+    photos,
+    shapes,
+    targets,
+    tfds,
+)
+from gtdp_jax.data_pipelines.dataset import Dataset, Split, check_memory
+from gtdp_jax.errors import InputError
+from gtdp_jax.tasks import seeds
+from gtdp_jax.tasks.progress import say
+from gtdp_jax.tasks.settings import BUILT_IN_DATASETS, GtdpSettings, Settings
+
+S = TypeVar("S", bound=Settings)
+
+_PUBLISHED = {"cifar10": cifar10, "mnist": mnist}
+
+
+def locate(settings: S) -> S:
+    """Moves a path from --dataset to --data-dir, since paths are no part of a run's identity."""
+    name = settings.dataset
+    if name in BUILT_IN_DATASETS or name.startswith("tfds:"):
+        return settings
+    if name in ("folder", "npz") and settings.data_dir is not None:
+        return settings
+    path = Path(name).expanduser()
+    if not name or not (path.is_dir() or (path.is_file() and path.suffix.lower() == ".npz")):
+        raise InputError(
+            f"--dataset {name} is not a folder or an .npz file. Give one, or tfds:NAME, or one of "
+            f"{', '.join(BUILT_IN_DATASETS)}."
+        )
+    return dataclasses.replace(
+        settings, dataset="folder" if path.is_dir() else "npz", data_dir=path
+    )
+
+
+def dataset(settings: Settings) -> Dataset:
+    settings = locate(settings)
+    name, folder, side = settings.dataset, settings.data_dir, settings.image_size
+    sizes = settings.train_size, settings.test_size
+    if name.startswith("tfds:"):
+        return tfds.load(name.removeprefix("tfds:"), folder, *sizes, side)
+    if name == "shapes":
+        if folder is not None:
+            say("The built-in shapes need no --data-dir. For your own data, give --dataset PATH.")
+        return _resized(shapes.load(*sizes), side)
+    if name in _PUBLISHED:
+        home = folder or settings.cache_dir / "data"
+        if folder is None and _PUBLISHED[name].find(home) is None:
+            say(f"Downloading {name} to {home}")
+            _PUBLISHED[name].download(home)
+        return _resized(_PUBLISHED[name].load(home, *sizes), side)
+    assert folder is not None
+    if name == "npz":
+        return _resized(npz.load(folder, *sizes), side)
+    return class_folders.load(folder, *sizes, side)
+
+
+def target(settings: GtdpSettings, data: Dataset) -> targets.Target:
+    """The object that --target and --object name. Of several, the seed draws one."""
+    assert settings.target is not None
+    if test := re.fullmatch(r"test:(\d{1,9})", str(settings.target)):
+        return targets.from_test_set(data, int(test[1]))
+    if not settings.target.exists():
+        raise InputError(f"--target {settings.target} does not exist. Give a folder of photos.")
+    with archives.opened(settings.target) as path:
+        objects = layouts.objects(path, data.image_shape, settings.subfolders)
+        names = list(objects)
+        if settings.object is not None:
+            return objects[_named(settings.object, names)]()
+        name = names[seeds.rng(settings.seed, seeds.OBJECT).integers(len(names))]
+        if len(names) > 1:
+            say(
+                f"The seed drew {name} from {len(names)} objects. --object chooses one; if the "
+                "folders are scenes of one object, add --subfolders scenes."
+            )
+        return objects[name]()
+
+
+def _resized(data: Dataset, side: int | None) -> Dataset:
+    if side is None:
+        return data
+    count = len(data.train.labels) + len(data.test.labels)
+    check_memory(data.name, (count, side, side, data.image_shape[2]))
+    train, test = (Split(photos.resize_all(x, (side, side)), y) for x, y in (data.train, data.test))
+    return dataclasses.replace(data, train=train, test=test)
+
+
+def _named(wanted: str, names: list[str]) -> str:
+    """By its whole name, or by the number or the words in one like 017.Cardinal."""
+
+    def spellings(name: str) -> set[str]:
+        numbers = {str(int(digits)) for digits in re.findall(r"\d+", name)}
+        return {name.casefold(), name.partition(".")[2].casefold(), *numbers}
+
+    key = str(int(wanted)) if wanted.isdecimal() else wanted.casefold()
+    found = [wanted] if wanted in names else [name for name in names if key in spellings(name)]
+    if len(found) != 1:
+        listed = ", ".join((found or names)[:8]) + (", ..." if len(found or names) > 8 else "")
+        raise InputError(f"--object {wanted} names no single object. Choose from {listed}.")
+    return found[0]

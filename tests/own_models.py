@@ -1,0 +1,23 @@
+"""Models as users write them, for --model tests.own_models:NAME."""
+
+import flax.linen as nn
+import jax
+
+
+class Noisy(nn.Module):
+    classes: int
+
+    @nn.compact
+    def __call__(self, x, training):
+        x = nn.BatchNorm(not training)(nn.Dense(8)(x.reshape(len(x), -1)))
+        if training:
+            x += 0.01 * jax.random.normal(self.make_rng("noise"), x.shape)
+        return nn.Dense(self.classes)(nn.Dropout(0.1, deterministic=not training)(nn.tanh(x)))
+
+
+def three_classes():
+    return Noisy(3)
+
+
+def not_a_module():
+    return len
