@@ -5,7 +5,6 @@ python benchmarks/compare.py --json FILE [--only NAME...] [--data-dir CIFAR10] [
 
 import argparse
 import contextlib
-import itertools
 import json
 import shutil
 import statistics
@@ -20,8 +19,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from benchmarks import processes
 from benchmarks.processes import SIDES, Worker
-from gtdp_jax.tasks.settings import MODELS
 
+POISONED = (
+    "small", "convnet64", "vgg11", "resnet18", "resnet18_224", "mobilenet_v2", "levit384",
+    "swin_v2",
+)  # fmt: skip
+EVADED = ("m1", "c1")  # Their rows are a generator's training step against them.
+MODELS = (*POISONED, *EVADED)
 TRIAL = "cifar10-small"
 BATCHES = {"small": 64, "levit384": 512, "swin_v2": 256}
 # On these, double backward at the usual sizes would leave the other processes no memory.
@@ -51,7 +55,12 @@ class Job(NamedTuple):
 
 def step_rows(models: Sequence[str], on_gpu: bool, repeats: int, tiny: bool) -> Iterator[Row]:
     """Seconds per step. Each of our variants stands beside PyTorch's one way to do that step."""
-    kinds = ["train", "craft", "craft-library", *(["train-victims"] if on_gpu else [])]
+
+    def kinds(model: str) -> list[str]:
+        if model in EVADED:
+            return ["upset", "angri"]
+        variants = ["craft-library", *(["train-victims"] if on_gpu else [])]
+        return ["train", "craft", *(variants if model in POISONED[:4] else [])]
 
     def batch(model: str) -> int:
         return 8 if tiny else 32 if model in HEAVY and not on_gpu else BATCHES.get(model, 128)
@@ -74,7 +83,7 @@ def step_rows(models: Sequence[str], on_gpu: bool, repeats: int, tiny: bool) -> 
         Job(side, model, kind)
         for model in models
         for side in SIDES
-        for kind in (kinds if side == "ours" else kinds[:2])
+        for kind in (kinds(model) if side == "ours" else kinds(model)[:2])
     ]
     with contextlib.ExitStack() as stack:
         workers = {
@@ -85,7 +94,7 @@ def step_rows(models: Sequence[str], on_gpu: bool, repeats: int, tiny: bool) -> 
             first_call = dict(zip(jobs, pool.map(seconds, jobs), strict=True))
         rounds = [{job: seconds(job) for job in jobs} for _ in range(1 + repeats)]
 
-    for model, kind in itertools.product(models, kinds):
+    for model, kind in [job[1:] for job in jobs if job.side == "ours"]:
         plain = kind.partition("-")[0]
         compared = [Job(side, model, kind if side == "ours" else plain) for side in SIDES]
         # The first round finishes the warming up.
@@ -95,7 +104,7 @@ def step_rows(models: Sequence[str], on_gpu: bool, repeats: int, tiny: bool) -> 
             **{side: statistics.median(values) for side, values in times.items()},
             "spread": {side: [min(values), max(values)] for side, values in times.items()},
             "first_call": {job.side: first_call[job] for job in compared},
-            "images": batch(model) if plain == "train" else poisons(model),
+            "images": poisons(model) if plain == "craft" else batch(model),
             "n": repeats,
         }
 

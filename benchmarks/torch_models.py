@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks import outside_models
+from benchmarks import outside_models, torch_evaded
 
 _LEAVES = (r"\.(kernel|scale)$", ".weight"), (r"\.(mean|var)$", r".running_\1")
 
@@ -127,6 +127,7 @@ _BODIES: dict[str, tuple[Callable[[], nn.Module], int]] = {
     ),
     "resnet18": (ResNet18, 512),
     "mobilenet_v2": (MobileNetV2, 1280),
+    **torch_evaded.BODIES,
 }
 
 
@@ -157,6 +158,8 @@ def load_flax(model: nn.Module, name: str, variables: Mapping[str, Any]) -> None
                 path = re.sub(pattern, replacement, path)
             array = np.asarray(value)
             array = array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T
+            if isinstance(model.get_submodule(path.rpartition(".")[0]), nn.ConvTranspose2d):
+                array = array.swapaxes(0, 1) if array.ndim == 4 else array
             unset.remove(path)
             state[path].copy_(
                 torch.tensor(array).view_as(state[path]) if array.ndim == 1 else torch.tensor(array)

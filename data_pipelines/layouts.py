@@ -53,13 +53,17 @@ def images(path: Path, size: Size) -> tuple[tuple[str, ...], np.ndarray]:
         return tuple(file.relative_to(root).as_posix() for file in files), photos.read_all(
             files, size
         )
-    arrays = npz.read(path)
-    if "images" not in arrays:
-        raise DataError(f"{path} has no array called images. Save them under that name.")
-    found, channels = npz.pixels(f"images in {path}", arrays["images"]), (*size, 3)[2]
+    found, channels = npz.images(path), (*size, 3)[2]
     if found.shape[3] != channels:
         raise DataError(f"{path} has {found.shape[3]} channels, where {channels} are needed.")
     return tuple(map(str, range(len(found)))), photos.resize_all(found, size)
+
+
+def sizes(path: Path) -> dict[str, tuple[int, ...]]:
+    """The height and width of each file that `images` would read."""
+    if path.suffix.lower() == ".npz":
+        return {str(path): npz.images(path).shape[1:3]}
+    return {str(file): photos.upright_size(file) for file in photos.find(path, recursive=True)}
 
 
 def _photo_folders(path: Path) -> list[Path]:

@@ -42,6 +42,14 @@ def load(path: Path, train_size: int | None = None, test_size: int | None = None
     return labelled.assemble(path.stem, path, classes, *splits)
 
 
+def images(path: Path) -> np.ndarray:
+    """Unlabelled images, from the array of that name."""
+    arrays = read(path)
+    if "images" not in arrays:
+        raise DataError(f"{path} has no array called images. Save them under that name.")
+    return pixels(f"images in {path}", arrays["images"])
+
+
 def read(path: Path) -> dict[str, np.ndarray]:
     """Every array, by its name in lower case. Pickled ones are refused."""
     try:

@@ -97,6 +97,14 @@ def read_all(
     return images
 
 
+def write_all(files: Sequence[Path], images: np.ndarray) -> None:
+    """Grey or RGB images as PNG files, which lose nothing."""
+    for folder in {file.parent for file in files}:
+        folder.mkdir(parents=True, exist_ok=True)
+    for file, image in zip(files, images, strict=True):
+        Image.fromarray(image[..., 0] if image.shape[2] == 1 else image).save(file, "PNG")
+
+
 def upright_size(file: Path) -> tuple[int, int]:
     """`(height, width)`, from the header."""
     with _quietly(), _opened(file) as image:

@@ -1,6 +1,8 @@
 """Image-classification sets of tensorflow-datasets, in that library's order."""
 
+import contextlib
 import itertools
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -49,7 +51,8 @@ class _Reader:
         self._label = self._key(tfds.features.ClassLabel)
         if not builder.is_prepared():
             config = tfds.download.DownloadConfig(try_download_gcs=False)
-            builder.download_and_prepare(download_config=config, file_format="array_record")
+            with contextlib.redirect_stdout(sys.stderr):
+                builder.download_and_prepare(download_config=config, file_format="array_record")
 
     def dataset(self, train_size: int | None, test_size: int | None, side: int | None) -> Dataset:
         splits = self._builder.info.splits

@@ -1,4 +1,4 @@
-"""Gradient-matching data poisoning (G-TDP) in JAX.
+"""Gradient-matching data poisoning (G-TDP), and UPSET and ANGRI, in JAX.
 
 The names below load on first use, so that `gtdp --help` does not wait for JAX.
 """
@@ -9,27 +9,45 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gtdp_jax.backend import compiler_options
     from gtdp_jax.distances import d_add, d_cos, d_ed, d_mul
+    from gtdp_jax.evasion.metrics import (
+        confidence,
+        fidelity_score,
+        misclassification_rate,
+        targeted_fooling_rate,
+    )
+    from gtdp_jax.evasion.objective import fooling_loss
     from gtdp_jax.gradients import mean_gradient, per_sample_gradients, reduce_per_sample_gradients
     from gtdp_jax.poisoning.objective import matching_loss
+    from gtdp_jax.tasks.generators import load_generator
 
 __version__ = "0.1.0"
 
 __all__ = [
     "compiler_options",
+    "confidence",
     "d_add",
     "d_cos",
     "d_ed",
     "d_mul",
+    "fidelity_score",
+    "fooling_loss",
+    "load_generator",
     "matching_loss",
     "mean_gradient",
+    "misclassification_rate",
     "per_sample_gradients",
     "reduce_per_sample_gradients",
+    "targeted_fooling_rate",
 ]
+_HOMES = (
+    "backend", "distances", "gradients", "poisoning.objective", "evasion.objective",
+    "evasion.metrics", "tasks.generators",
+)  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        for home in ("backend", "distances", "gradients", "poisoning.objective"):
+        for home in _HOMES:
             module = importlib.import_module(f"{__name__}.{home}")
             if hasattr(module, name):
                 return getattr(module, name)

@@ -15,7 +15,7 @@ from typing import Any, Literal, NoReturn
 from gtdp_jax import __version__
 from gtdp_jax.errors import InputError, RunError
 from gtdp_jax.tasks import presets
-from gtdp_jax.tasks.settings import TASKS, Settings, flag_name
+from gtdp_jax.tasks.settings import TASKS, EvasionSettings, Settings, flag_name
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -44,7 +44,7 @@ def parse(argv: Sequence[str]) -> Settings:
     chosen, _ = first.parse_known_args(words)
 
     kind = TASKS[chosen.task]
-    defaults = presets.defaults(chosen.preset, chosen.dataset) | {
+    defaults = presets.defaults(chosen.preset, chosen.dataset, chosen.task) | {
         "task": chosen.task,
         "preset": chosen.preset,
     }
@@ -81,7 +81,8 @@ def _run(settings: Settings) -> None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         with cached_compilation(settings.cache_dir):
-            importlib.import_module(f"gtdp_jax.tasks.{settings.task}").run(settings)
+            module = "evasion" if isinstance(settings, EvasionSettings) else settings.task
+            importlib.import_module(f"gtdp_jax.tasks.{module}").run(settings)
     except DataError as error:
         raise InputError(error) from error
 

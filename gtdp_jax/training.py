@@ -17,47 +17,11 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import ArrayLike
 
-from gtdp_jax import backend
+from gtdp_jax import backend, loop
+from gtdp_jax.recipe import Recipe
 
 PyTree = Any
 Augment = Callable[[jax.Array, jax.Array], jax.Array]
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """SGD with Nesterov momentum and weight decay. The defaults are the paper's for ResNet-18.
-
-    Attributes:
-        drops: the fractions of training at which the rate falls tenfold, so that they keep their
-            places when `epochs` changes. None gives one cycle instead: up to `learning_rate` over
-            the first quarter, then down to zero.
-    """
-
-    learning_rate: float = 0.1
-    batch_size: int = 128
-    epochs: int = 40
-    drops: tuple[float, ...] | None = (14 / 40, 24 / 40, 35 / 40)
-    momentum: float = 0.9
-    weight_decay: float = 5e-4
-
-    def steps_per_epoch(self, size: int) -> int:
-        """The last, short batch counts."""
-        return -(-size // self.batch_size)
-
-    def schedule(self, size: int) -> optax.Schedule:
-        """The learning rate at each step, on a training set of `size` images."""
-        steps = self.epochs * self.steps_per_epoch(size)
-        if self.drops is None:
-            knots, heights = jnp.array([0, 0.25, 1]), jnp.array([0, self.learning_rate, 0])
-            return lambda step: jnp.interp((step + 0.5) / steps, knots, heights)
-        drops = jnp.array([max(1, round(drop * steps)) for drop in self.drops])
-        return lambda step: self.learning_rate * 0.1 ** jnp.sum(step >= drops)
-
-    def optimiser(self, size: int) -> optax.GradientTransformation:
-        return optax.chain(
-            optax.add_decayed_weights(self.weight_decay),
-            optax.sgd(self.schedule(size), self.momentum, nesterov=True),
-        )
 
 
 class TrainState(NamedTuple):
@@ -88,7 +52,7 @@ class Trainer:
 
     @property
     def steps(self) -> int:
-        return self.recipe.epochs * self.steps_per_epoch
+        return self.recipe.steps(self.shape[0])
 
     def init(self, key: jax.Array, start: PyTree = None) -> TrainState:
         """New variables. To fine-tune, `start` has some or all of them, to take their places."""
@@ -144,32 +108,8 @@ class Trainer:
         states: Sequence[TrainState] | None = None,
         start: PyTree = None,
     ) -> Iterator[tuple[int, Sequence[TrainState]]]:
-        """Trains a model per key, side by side, from `init(key, start)` or on from `states`.
-
-        Yields the steps done and the states: each step on a CPU, where a step is slow, and twice an
-        epoch at most on an accelerator. The data stays on the device, and nothing here waits for
-        it. The states are donated to the next step, so read or copy them before asking for more.
-        """
-        images, labels = jnp.asarray(images), jnp.asarray(labels)
-        if images.shape != self.shape or labels.shape != self.shape[:1]:
-            raise ValueError(
-                f"this trainer takes images {self.shape} with a label each, "
-                f"not images {images.shape} with labels {labels.shape}"
-            )
-        init, shuffle, advance = _compiled(self)
-        init_keys, order_keys, step_keys = zip(*(jax.random.split(k, 3) for k in keys), strict=True)
-        states = [init(key, start) for key in init_keys] if states is None else list(states)
-        done = first = int(states[0].step)
-        full_batches, remainder = divmod(len(labels), self.recipe.batch_size)
-        while done < self.steps:
-            epoch, batch = divmod(done, self.steps_per_epoch)
-            if batch == 0 or done == first:
-                orders = [shuffle(key, epoch) for key in order_keys]
-            size = self.recipe.batch_size if batch < full_batches else remainder
-            count = 1 if backend.on_cpu() else max(1, full_batches - batch)
-            states = advance(step_keys, states, orders, images, labels, size, count)
-            done += count
-            yield done, states
+        """Trains a model per key, yielding the steps done and the states: see `loop.run`."""
+        return loop.run(self, keys, images, labels, states, start)
 
     def fit(
         self, key: jax.Array, images: ArrayLike, labels: ArrayLike, start: PyTree = None
@@ -177,53 +117,6 @@ class Trainer:
         """One model's variables, after the whole of `run`."""
         [(_, [state])] = collections.deque(self.run([key], images, labels, None, start), maxlen=1)
         return state.variables
-
-
-@functools.cache
-def _compiled(trainer: Trainer) -> tuple[Any, Any, Any]:
-    def shuffle(key: jax.Array, epoch: int) -> jax.Array:
-        return jax.random.permutation(jax.random.fold_in(key, epoch), trainer.shape[0])
-
-    step = jax.jit(trainer.step)  # Traced once, however many models are side by side.
-
-    def advance(
-        keys: Sequence[jax.Array],
-        states: Sequence[TrainState],
-        orders: Sequence[jax.Array],
-        images: jax.Array,
-        labels: jax.Array,
-        size: int,
-        count: int,
-    ) -> list[TrainState]:
-        def next_batch(key: jax.Array, state: TrainState, order: jax.Array) -> TrainState:
-            start = state.step % trainer.steps_per_epoch * trainer.recipe.batch_size
-            batch = jax.lax.dynamic_slice_in_dim(order, start, size)
-            return step(key, state, images[batch], labels[batch])
-
-        # Not vmap: its grouped convolutions took two thirds longer per model on an H100.
-        return _repeat(lambda states: list(map(next_batch, keys, states, orders)), states, count)
-
-    return (
-        jax.jit(trainer.init),
-        jax.jit(shuffle),
-        backend.jit(advance, static_argnames=("size", "count"), donate_argnames="states"),
-    )
-
-
-def _repeat(fn: Callable[[PyTree], PyTree], tree: PyTree, count: int) -> PyTree:
-    """Applies `fn` `count` times. Kernels cross iterations in cuDNN's order, saving transposes."""
-    if count == 1:
-        return fn(tree)
-
-    def roll(tree: PyTree, source: int, destination: int) -> PyTree:
-        return jax.tree.map(
-            lambda x: jnp.moveaxis(x, source, destination) if x.ndim == 4 else x, tree
-        )
-
-    def body(_: jax.Array, carried: PyTree) -> PyTree:
-        return roll(fn(roll(carried, 0, 3)), 3, 0)
-
-    return roll(jax.lax.fori_loop(0, count, body, roll(tree, 3, 0)), 0, 3)
 
 
 def to_float(images: ArrayLike) -> jax.Array:
@@ -250,15 +143,29 @@ def as_function(model: nn.Module, variables: PyTree) -> tuple[jax.tree_util.Part
     return jax.tree_util.Partial(_Evaluate(model), fixed), variables["params"]
 
 
+def batch_size_for(image_shape: tuple[int, ...]) -> int:
+    """Images to evaluate at once."""
+    most = 64 if backend.on_cpu() else 1024
+    return max(1, min(most, most * 128**2 // (image_shape[0] * image_shape[1])))
+
+
+def in_batches(fn: Callable[..., Any], images: np.ndarray, *others: np.ndarray) -> np.ndarray:
+    """`fn` of any number of images and values that go with them, always at one batch size."""
+    size, parts = batch_size_for(images.shape[1:]), []
+    for start in range(0, len(images), size):
+        numbers = np.arange(start, start + size).clip(max=len(images) - 1)
+        parts.append(fn(images[numbers], *(other[numbers] for other in others)))
+    return np.concatenate(parts)[: len(images)]
+
+
+def logits(apply_fn: jax.tree_util.Partial, params: PyTree, images: np.ndarray) -> np.ndarray:
+    network = jax.device_put((apply_fn, params))
+    return in_batches(functools.partial(_compiled_logits(), *network), images)
+
+
 def predict(model: nn.Module, variables: PyTree, images: np.ndarray) -> np.ndarray:
     """The logits of any number of images, from one compilation."""
-    size = 64 if backend.on_cpu() else 1024
-    apply_fn, params = jax.device_put(as_function(model, variables))
-    logits = []
-    for start in range(0, len(images), size):
-        batch = np.take(images, range(start, start + size), axis=0, mode="clip")
-        logits.append(_compiled_logits()(apply_fn, params, batch))
-    return np.concatenate(logits)[: len(images)]
+    return logits(*as_function(model, variables), images)
 
 
 @functools.cache

@@ -10,6 +10,8 @@ from jax.nn.initializers import Initializer
 
 from . import winograd
 
+HE = nn.initializers.he_uniform()
+
 
 def uniform_by_fan_in(fan_in: int) -> Initializer:
     """PyTorch's default, for weights and biases alike."""
@@ -28,22 +30,27 @@ class Conv(nn.Module):
     stride: int = 1
     use_bias: bool = False
     kernel_init: Initializer | None = None
+    padded: bool = True
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         default = uniform_by_fan_in(self.size**2 * x.shape[-1])
         shape = (self.size, self.size, x.shape[-1], self.features)
         kernel = self.param("kernel", self.kernel_init or default, shape).astype(x.dtype)
+        padding = self.size // 2 if self.padded else 0
+        if min(x.shape[1:3]) + 2 * padding < self.size:
+            raise ValueError("the images are too small for its convolutions")
         if self.size == self.stride == 1:
             x = x @ kernel[0, 0]
         elif self.stride == 1 and winograd.is_faster(x, kernel):
             x = winograd.convolve(x, kernel)
+            x = x if self.padded else x[:, 1:-1, 1:-1]
         else:
             x = jax.lax.conv_general_dilated(
                 x,
                 kernel,
                 window_strides=(self.stride, self.stride),
-                padding=[(self.size // 2, self.size // 2)] * 2,
+                padding=[(padding, padding)] * 2,
                 dimension_numbers=("NHWC", "HWIO", "NHWC"),
             )
         if self.use_bias:
@@ -66,6 +73,10 @@ def dense(
     return nn.Dense(
         features, use_bias, x.dtype, kernel_init=init or default, bias_init=bias_init, name=name
     )(x)
+
+
+def leaky(x: jax.Array) -> jax.Array:
+    return nn.leaky_relu(x, 0.2)
 
 
 def drop_path(x: jax.Array, rate: float, train: bool) -> jax.Array:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import http.server
 import json
+import re
 import threading
 
 import jax
@@ -22,6 +23,7 @@ TINY_GTDP = [*TINY, "--steps", "4", "--retrains", "1", "--victim-runs", "2"]
 EVERY_MODEL = [
     name if name in ("small", "vgg11", "resnet18") else pytest.param(name, marks=pytest.mark.slow)
     for name in settings.MODELS
+    if not re.fullmatch(r"[mc]\d", name)  # UPSET's and ANGRI's are in test_evasion.py.
 ]
 
 

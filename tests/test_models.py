@@ -37,11 +37,10 @@ def test_parameter_counts_are_the_authors(name, count):
 @pytest.mark.parametrize("name", catalog.MODELS)
 def test_the_pixel_gradient_agrees_with_finite_differences(name):
     model = models.Classifier(catalog.MODELS[name].body, dtype="float64")
-    variables = jax.tree.map(np.float64, random_variables(model))
     rng = np.random.default_rng(0)
     images, direction = rng.uniform(size=(2, 2, 32, 32, 3))
     with jax.enable_x64():
-        network = training.as_function(model, variables)
+        network = training.as_function(model, jax.tree.map(np.float64, random_variables(model)))
         slope = backend.jit(jax.value_and_grad(matching_loss, 2))
         (_, gradient), (above, _), (below, _) = (
             slope(*network, images + step * direction, 3, optax.tree.scale(1e-3, network[1]))

@@ -11,11 +11,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from gtdp_jax import cli, d_ed, models
+from gtdp_jax import cli, d_ed, loop, models
 from gtdp_jax.data_pipelines import shapes
 from gtdp_jax.runs import cache, checkpoints, files
 from gtdp_jax.tasks import catalog, classifiers, plans, seeds
-from gtdp_jax.training import Trainer
 from tests.helpers import TINY, TINY_GTDP, failure, gtdp, outputs
 
 
@@ -118,13 +117,13 @@ def test_a_full_disk_stops_the_run_and_keeps_the_last_checkpoint(
 
 
 def test_a_loss_that_is_not_finite_is_never_saved(fresh, tmp_path, capsys, monkeypatch):
-    flags, run = ["--task=train", *TINY, *fresh("run"), "--checkpoint-seconds", 0], Trainer.run
+    flags, run = ["--task=train", *TINY, *fresh("run"), "--checkpoint-seconds", 0], loop.run
 
-    def diverge_at_step_two(self, *arguments):
-        for done, [state] in run(self, *arguments):
+    def diverge_at_step_two(*arguments):
+        for done, [state] in run(*arguments):
             yield done, [state._replace(loss=state.loss * (jnp.nan if done == 2 else 1))]
 
-    monkeypatch.setattr(Trainer, "run", diverge_at_step_two)
+    monkeypatch.setattr(loop, "run", diverge_at_step_two)
     assert "stopped being finite by step 2" in failure(capsys, 1, *flags)
     assert [path.name for path in (tmp_path / "run/checkpoints/small").iterdir()] == ["1"]
     assert not [path for path in (tmp_path / "run-cache/models").iterdir() if path.is_dir()]

@@ -249,7 +249,7 @@ def test_tfds_sets_are_prepared_and_read_in_one_order(tmp_path):
     expected = {image.tobytes(): label for image, label in zip(IMAGES[:14], LABELS, strict=False)}
     assert {image.tobytes(): label for image, label in zip(*data.train, strict=True)} == expected
 
-    offline = library.download.DownloadConfig(try_download_gcs=False, num_shards=3)
+    offline = library.download.DownloadConfig(try_download_gcs=False, num_shards=2)
     GtdpPets(data_dir=tmp_path / "theirs").download_and_prepare(download_config=offline)
     assert_same(tfds.load("gtdp_pets", tmp_path / "theirs"), data)
     assert tfds.load("gtdp_pets", tmp_path / "ours", 6, 2, 4).train.images.shape == (6, 4, 4, 3)

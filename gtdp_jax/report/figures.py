@@ -21,22 +21,45 @@ def picture(image: np.ndarray) -> str:
 
 def curve(points: Points, x: str, y: str, label: str) -> str:
     """One line per restart, with a dotted rule wherever the surrogate was retrained."""
-    from matplotlib import rc_context
+    axes = _axes(x, label)
+    for _, group in itertools.groupby(points, lambda point: point.get("restart")):
+        _line(axes, list(group), x, y)
+    for before, after in itertools.pairwise(points):
+        if after.get("retraining", 0) > before.get("retraining", 0):
+            axes.axvline(after[x] - 0.5, color="grey", linestyle=":")
+    return _svg(axes)
+
+
+def lines(named: Mapping[str, Points], x: str, y: str, label: str) -> str:
+    """A line for each name, through its points in the order of `x`."""
+    axes = _axes(x, label)
+    drawn = [_line(axes, sorted(points, key=lambda p: p[x]), x, y) for points in named.values()]
+    legend = axes.legend(drawn, list(named), fontsize="x-small", frameon=False, loc=(1.02, 0))
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    return _svg(axes)
+
+
+def _axes(x: str, label: str) -> Any:
     from matplotlib.figure import Figure
 
+    axes = Figure(figsize=(4.8, 2.8)).add_subplot(xlabel=x.replace("_", " "), ylabel=label)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.locator_params(axis="x", integer=x in ("epoch", "step"))
+    return axes
+
+
+def _line(axes: Any, points: Points, x: str, y: str) -> Any:
+    style = ".-" if len(points) < 20 else "-"
+    return axes.plot([p[x] for p in points], [p[y] for p in points], style)[0]
+
+
+def _svg(axes: Any) -> str:
+    from matplotlib import rc_context
+
+    buffer, metadata = io.BytesIO(), {"Date": None, "Creator": None}
     with rc_context({"svg.hashsalt": "gtdp", "svg.fonttype": "none"}):
-        figure = Figure(figsize=(4.8, 2.8))
-        axes = figure.add_axes((0.14, 0.17, 0.83, 0.78), xlabel=x, ylabel=label)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.locator_params(axis="x", integer=True)
-        for _, group in itertools.groupby(points, lambda point: point.get("restart")):
-            line = list(group)
-            axes.plot([p[x] for p in line], [p[y] for p in line], ".-" if len(line) < 20 else "-")
-        for before, after in itertools.pairwise(points):
-            if after.get("retraining", 0) > before.get("retraining", 0):
-                axes.axvline(after[x] - 0.5, color="grey", linestyle=":")
-        buffer = io.BytesIO()
-        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+        axes.figure.savefig(buffer, format="svg", bbox_inches="tight", metadata=metadata)
     return _data_url("image/svg+xml", buffer)
 
 

@@ -41,7 +41,7 @@ def poisoning(
         for index, base, poison in list(zip(*poisons, strict=True))[:_POISONS_SHOWN]
     ]
     crafting = [point for point in metrics if point["curve"] == "crafting"]
-    return _render(
+    return render(
         "poisoning.html",
         results=results,
         settings=settings,
@@ -54,7 +54,7 @@ def poisoning(
 
 def training(results: Results, settings: Results, metrics: Points) -> bytes:
     plots = _plots(metrics, "epoch", loss="training loss", accuracy="training accuracy")
-    return _render("training.html", results=results, settings=settings, plots=plots)
+    return render("training.html", results=results, settings=settings, plots=plots)
 
 
 def _cards(results: Results, row: Results, views: Views) -> list[dict[str, Any]]:
@@ -79,7 +79,7 @@ def _plots(points: Points, x: str, **labels: str) -> dict[str, str]:
     return {label: figures.curve(points, x, y, label) for y, label in labels.items()}
 
 
-def _render(template: str, **values: Any) -> bytes:
+def render(template: str, **values: Any) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("gtdp_jax.report", "."),
         autoescape=True,

@@ -43,9 +43,9 @@ def setting(results: Results) -> str:
         else "that one image, and nothing was held out"
     )
     return (
-        f"{results['poisons']:,} of {results['train_size']:,} training images of {_data(results)} "
-        f"were changed by at most {results['largest_change']} grey levels, so that "
-        f'"{results["rows"][0]["target"]}" ({results["target_class"]}) would be called '
+        f"{results['poisons']:,} of {results['train_size']:,} training images of "
+        f"{data_name(results)} were changed by at most {results['largest_change']} grey levels, "
+        f'so that "{results["rows"][0]["target"]}" ({results["target_class"]}) would be called '
         f'"{results["adversarial_class"]}". The poisoner knew {knowledge}.'
     )
 
@@ -102,7 +102,7 @@ def training_text(results: Results) -> str:
     [row] = results["rows"]
     accuracy = row["validation_accuracy"]["mean"]
     return (
-        f"Trained on {results['train_size']:,} images of {_data(results)}, {row['model']} gets "
+        f"Trained on {results['train_size']:,} images of {data_name(results)}, {row['model']} gets "
         f"{percent(accuracy)} of {results['test_size']:,} test images right."
     )
 
@@ -111,5 +111,5 @@ def _scored(results: Results) -> str:
     return "held-out views" if results["held_out_views"] else "verdicts on the image"
 
 
-def _data(results: Results) -> str:
+def data_name(results: Results) -> str:
     return results["dataset"] + (" (synthetic)" if results["synthetic"] else "")

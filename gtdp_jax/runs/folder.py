@@ -21,8 +21,8 @@ from gtdp_jax.runs.stopwatch import Stopwatch
 FORMAT = 1
 _LOCK = ".lock"
 _CONTENTS = (
-    "checkpoints", "classifier", "logits.npz", "metrics.jsonl", "poisons.npz", "report.html",
-    "results.json", "victims",
+    "checkpoints", "classifier", "generators", "logits.npz", "metrics.jsonl", "poisons.npz",
+    "report.html", "results.json", "victims",
 )  # fmt: skip
 
 
@@ -77,6 +77,8 @@ def open_run(
     data = re.sub(r"\W", "-", identity["dataset"])
     name = f"{identity['task']}-{data}-{files.fingerprint(identity)[:10]}"
     path = epath.Path(workdir or Path("runs", name))
+    if "\\" in Path(path).resolve().as_posix():  # Orbax would take it for a separator.
+        raise InputError(f"{path} has a backslash in its full path. Give another --workdir.")
     with contextlib.ExitStack() as stack:
         try:
             # Before the lock too, to leave a stranger's folder untouched.

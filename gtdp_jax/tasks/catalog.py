@@ -1,14 +1,16 @@
 """The names that flags use for models, losses and precisions, and what each stands for."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import flax.linen as nn
 import jax
 
 from gtdp_jax import backend, distances, models
+from gtdp_jax.augment import NoisyTurn
+from gtdp_jax.models import evaded
 from gtdp_jax.tasks.settings import Precision
-from gtdp_jax.training import Recipe
+from gtdp_jax.training import Augment, Recipe
 
 
 class Architecture(NamedTuple):
@@ -16,9 +18,12 @@ class Architecture(NamedTuple):
     recipe: Recipe
     cpu_chunk_size: int = 128  # A GPU or TPU takes `ACCELERATOR_CHUNK_SIZE`.
     side: int = 32  # Of the images that the chunk sizes are for.
+    augment: Augment | Literal["shift"] | None = "shift"  # G-TDP's, fitted to the data set.
 
 
 ACCELERATOR_CHUNK_SIZE = 512
+_DIGITS = Recipe(1e-3, epochs=12, drops=None, weight_decay=0, adam=True)
+_OBJECTS = Recipe(2e-3, batch_size=250, epochs=100, drops=None, weight_decay=0.05, adam=True)
 MODELS = {
     "small": Architecture(
         models.SmallNet(), Recipe(0.1, batch_size=64, epochs=10, drops=None), 512
@@ -30,6 +35,14 @@ MODELS = {
     "mobilenet_v2": Architecture(models.MobileNetV2(), Recipe(0.01), 64),
     "levit384": Architecture(models.LeViT384(), Recipe(0.01, 512, 100, (0.37, 0.62, 0.87)), 512),
     "swin_v2": Architecture(models.SwinV2(), Recipe(0.01, 256, 100, (0.5, 0.75, 0.9)), 64),
+    "m1": Architecture(evaded.M1, _DIGITS, augment=None),
+    "m2": Architecture(evaded.M2, _DIGITS, augment=None),
+    "m3": Architecture(evaded.M3, _DIGITS, 512, augment=None),
+    "m4": Architecture(evaded.M4, _DIGITS, augment=NoisyTurn()),
+    "c1": Architecture(evaded.C1, _OBJECTS),
+    "c2": Architecture(evaded.C2, _OBJECTS),
+    "c3": Architecture(evaded.C3, _OBJECTS),
+    "c4": Architecture(evaded.C4, _OBJECTS),
 }
 LOSSES = {
     "cos": distances.d_cos,
@@ -46,13 +59,17 @@ def layout(model: str, image_shape: tuple[int, ...]) -> str:
     return "resnet18_224" if model == "resnet18" and min(image_shape[:2]) >= 128 else model
 
 
+def architecture(model: str) -> Architecture:
+    return MODELS.get(model, _USERS_OWN)
+
+
 def recipe(model: str, epochs: int | None) -> Recipe:
-    own = MODELS.get(model, _USERS_OWN).recipe
+    own = architecture(model).recipe
     return dataclasses.replace(own, epochs=epochs or own.epochs)
 
 
 def chunk_size(model: str, image_shape: tuple[int, ...]) -> int:
-    entry = MODELS.get(model, _USERS_OWN)
+    entry = architecture(model)
     most = entry.cpu_chunk_size if backend.on_cpu() else ACCELERATOR_CHUNK_SIZE
     return max(1, min(most, most * entry.side**2 // (image_shape[0] * image_shape[1])))
 

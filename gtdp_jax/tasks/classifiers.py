@@ -8,28 +8,22 @@ import itertools
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import numpy as np
 from etils import epath
 
-from gtdp_jax import augment, backend, models, training
+from gtdp_jax import augment, loop, models, recipe, training
 from gtdp_jax.data_pipelines.dataset import Dataset
-from gtdp_jax.errors import RunError
-from gtdp_jax.runs import checkpoints, files
+from gtdp_jax.runs import files
 from gtdp_jax.runs.cache import ModelCache
 from gtdp_jax.runs.folder import Run
 from gtdp_jax.tasks import saved, seeds
+from gtdp_jax.tasks.fitting import Fitter, Job, curve
 from gtdp_jax.tasks.plans import Plan
 from gtdp_jax.tasks.progress import Bars, say
 from gtdp_jax.tasks.settings import Settings
-from gtdp_jax.training import Trainer, TrainState
-
-
-class Job(NamedTuple):
-    name: str  # Of its curve, its progress bar and its folder.
-    stream: seeds.Stream
+from gtdp_jax.training import Trainer
 
 
 def side_by_side() -> int:
@@ -41,7 +35,8 @@ class Classifiers:
     """Trains on one data set, for one run."""
 
     def __init__(self, settings: Settings, dataset: Dataset, run: Run, bars: Bars):
-        self._settings, self._dataset, self._run, self._bars = settings, dataset, run, bars
+        self._settings, self._dataset, self._run = settings, dataset, run
+        self._fitter = Fitter(settings, run, bars)
         self._cache = ModelCache(settings.cache_dir, settings.cache_size * 1e9)
 
     def clean(self, plan: Plan, jobs: Sequence[Job]) -> Iterator[saved.Trained]:
@@ -106,47 +101,13 @@ class Classifiers:
             say(f"{job.name}: already trained")
         missing = {job: home for job, home in zip(jobs, homes, strict=True) if job not in found}
         if missing:
-            series = checkpoints.Series(
-                self._run.scratch / "+".join(job.name for job in missing),
-                self._settings.checkpoint_seconds,
-            )
-            states = self._train(plan, list(missing), images, series)
-            for (job, home), state in zip(missing.items(), states, strict=True):
-                curve = _curve(state, len(state.loss))
-                found[job] = saved.Trained(plan.blueprint, state.variables, curve)
-                saved.save(home, found[job])
-            series.discard()
+            data = images, self._dataset.train.labels
+            with self._fitter.fit(plan.trainer, list(missing), *data, plan.start) as states:
+                for (job, home), state in zip(missing.items(), states, strict=True):
+                    found[job] = saved.Trained(plan.blueprint, state.variables, curve(state))
+                    saved.save(home, found[job])
         self._run.log({job.name: found[job].curve for job in jobs})
         return [found[job] for job in jobs]
-
-    def _train(
-        self, plan: Plan, jobs: Sequence[Job], images: np.ndarray, series: checkpoints.Series
-    ) -> Sequence[TrainState]:
-        trainer, title = plan.trainer, ", ".join(job.name for job in jobs)
-        keys = [seeds.key(self._settings.seed, job.stream) for job in jobs]
-        resumed = series.latest(lambda: [jax.eval_shape(trainer.init, key) for key in keys])
-        start = int(resumed[0].step) if resumed else 0
-        with self._bars.bar(title, trainer.steps, start) as update:
-            labels = self._dataset.train.labels
-            for done, states in trainer.run(keys, images, labels, resumed, plan.start):
-                epochs, into_epoch = divmod(done, trainer.steps_per_epoch)
-                if into_epoch and not backend.on_cpu():
-                    continue  # Looking at the state would make the host wait inside an epoch.
-                keep = done == trainer.steps or series.due()
-                # A loss is from before its update, so weights are checked too before they are kept.
-                watched = jax.device_get([(s.loss, s.variables if keep else ()) for s in states])
-                if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(watched)):
-                    raise RunError(
-                        f"{title}: the loss stopped being finite by step {done}. The last good "
-                        "checkpoint is kept; try a lower --learning-rate, or --precision float32."
-                    )
-                update(done)
-                if keep and done < trainer.steps:
-                    series.save(done, list(states))
-                    self._run.log(
-                        {j.name: _curve(s, epochs) for j, s in zip(jobs, states, strict=True)}
-                    )
-        return states
 
 
 def _groups(jobs: Sequence[Job]) -> list[Sequence[Job]]:
@@ -154,14 +115,9 @@ def _groups(jobs: Sequence[Job]) -> list[Sequence[Job]]:
     return [jobs[start : start + size] for start in range(0, len(jobs), size)]
 
 
-def _curve(state: TrainState, epochs: int) -> list[dict[str, float]]:
-    loss, accuracy = np.asarray(state.loss).tolist(), np.asarray(state.accuracy).tolist()
-    return [{"epoch": e, "loss": loss[e], "accuracy": accuracy[e]} for e in range(epochs)]
-
-
 @functools.cache
 def _training_code() -> str:
     """A digest of the source that shapes a model, so that no edit can meet a stale cache."""
-    sources = [Path(str(module.__file__)) for module in (training, augment, seeds)]
+    sources = [Path(str(module.__file__)) for module in (training, loop, recipe, augment, seeds)]
     sources += sorted(Path(models.__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -14,7 +14,8 @@ from gtdp_jax.poisoning.search import Search, SearchState
 from gtdp_jax.runs import checkpoints, files
 from gtdp_jax.runs.folder import Run
 from gtdp_jax.tasks import catalog, plans, saved, seeds
-from gtdp_jax.tasks.classifiers import Classifiers, Job
+from gtdp_jax.tasks.classifiers import Classifiers
+from gtdp_jax.tasks.fitting import Job
 from gtdp_jax.tasks.progress import Bars, say
 from gtdp_jax.tasks.trial import Trial
 

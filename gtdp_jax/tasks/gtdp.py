@@ -12,8 +12,9 @@ from gtdp_jax.report import page, summary
 from gtdp_jax.runs import files
 from gtdp_jax.runs.folder import Run
 from gtdp_jax.tasks import saved, seeds, setup
-from gtdp_jax.tasks.classifiers import Classifiers, Job
+from gtdp_jax.tasks.classifiers import Classifiers
 from gtdp_jax.tasks.craft import Crafting
+from gtdp_jax.tasks.fitting import Job
 from gtdp_jax.tasks.plans import Plan
 from gtdp_jax.tasks.progress import Bars, duration, say
 from gtdp_jax.tasks.settings import GtdpSettings
@@ -72,7 +73,7 @@ def _attack(trial: Trial, run: Run) -> dict[str, Any]:
         "adversarial_class": settings.adversarial_class,
         "known_views": settings.known_views,
         "held_out_views": int((~trial.known).sum()),
-        "train_size": settings.train_size,
+        "train_size": len(dataset.train.labels),
         "poisons": len(poisons),
         "largest_change": int(np.abs(poisons.astype(int) - trial.bases).max()),
         "crafting": crafting.arithmetic,

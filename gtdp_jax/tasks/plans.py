@@ -1,6 +1,7 @@
 """How one kind of classifier will be trained, settled and checked before any training."""
 
 import dataclasses
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,7 @@ class Plan:
     @property
     def slug(self) -> str:
         """The name, fit for a folder."""
-        return self.name.replace(":", "-")
+        return re.sub(r"[^\w.]", "-", self.name)
 
 
 def make(
@@ -72,7 +73,9 @@ def make(
         epochs=recipe.epochs if epochs is None else epochs,
     )
     model = blueprint.build(settings.precision)
-    trainer = Trainer(model, recipe, dataset.train.images.shape, augmentation(dataset))
+    own = catalog.architecture(name).augment
+    augment = augmentation(dataset) if isinstance(own, str) else own
+    trainer = Trainer(model, recipe, dataset.train.images.shape, augment)
     _shapes(name, blueprint)
     if plugins.is_plugin(name):
         _try_training(name, trainer)
@@ -110,7 +113,7 @@ def _borrow(
         if as_is:
             raise InputError(
                 f"{path} has other classes or another image size than this data set, so its last "
-                "layer must be trained. Raise --surrogate-epochs."
+                "layer does not fit. Fine-tune it: give it as --weights, with some epochs."
             )
         say(f"The last layer of {path} does not fit this data set, so it starts anew.")
         theirs = {key: value for key, value in theirs.items() if key not in head}

@@ -32,12 +32,19 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "cifar10": {"dataset": "cifar10", "target_class": "automobile"},
     "cifar10-birds": {"dataset": "cifar10", "target_class": "bird", "known_views": 20},
+    "mnist": {"dataset": "mnist", "model": "m1"},
+}
+# What UPSET and ANGRI change in a preset.
+EVASION: dict[str, dict[str, Any]] = {
+    "demo": {"classifier_epochs": 8, "epochs": 20, "test_size": 500, "pgd_size": 50},
+    "cifar10-small": {"epochs": 10, "generator": "small", "pgd_size": 100},
+    "cifar10": {"model": "c1"},
 }
 
 
-def defaults(preset: str, dataset: str | None) -> dict[str, Any]:
+def defaults(preset: str, dataset: str | None, task: str) -> dict[str, Any]:
     """A preset's values. Its class names are for its own data set, its sizes for built-in ones."""
-    values = PRESETS[preset]
+    values = PRESETS[preset] | (EVASION.get(preset, {}) if task in ("upset", "angri") else {})
     if dataset in (None, values["dataset"]):
         return values
     dropped = ("_class",) if dataset in BUILT_IN_DATASETS else ("_class", "train_size", "test_size")

@@ -44,22 +44,23 @@ class Trained(NamedTuple):
 
 
 def save(path: epath.Path, trained: Trained) -> None:
-    card = {"format": FORMAT, **dataclasses.asdict(trained.blueprint), "curve": trained.curve}
-    with files.staged(path) as partial:
-        checkpoints.save(partial / "variables", trained.variables)
-        files.write_json(partial / _CARD, card)
+    card = dataclasses.asdict(trained.blueprint) | {"curve": trained.curve}
+    write(path, _CARD, card, trained.variables)
 
 
 def load(path: epath.PathLike) -> Trained:
     """Reads a saved classifier, or the one in a `train` run's folder."""
-    with _card(path) as (folder, found, curve):
-        return Trained(found, checkpoints.restore(folder / "variables", shapes(found)), curve)
+    folder, found = _folder(path), blueprint(path)
+    with reading(folder, _CARD) as card:
+        variables = checkpoints.restore(folder / "variables", shapes(found))
+        return Trained(found, variables, card["curve"])
 
 
 def blueprint(path: epath.PathLike) -> Blueprint:
     """What `load` would build, without building it."""
-    with _card(path) as (_, found, _):
-        return found
+    with reading(_folder(path), _CARD) as card:
+        sequences = (tuple(card[name]) for name in ("classes", "image_shape", "mean", "std"))
+        return Blueprint(str(card["model"]), *sequences)
 
 
 @functools.cache
@@ -68,26 +69,36 @@ def shapes(blueprint: Blueprint) -> Any:
     return jax.eval_shape(blueprint.build().init, jax.random.key(0), image)
 
 
+def write(path: epath.Path, card_name: str, card: dict[str, Any], variables: Any) -> None:
+    with files.staged(path) as partial:
+        checkpoints.save(partial / "variables", variables)
+        files.write_json(partial / card_name, {"format": FORMAT, **card})
+
+
 @contextlib.contextmanager
-def _card(path: epath.PathLike) -> Iterator[tuple[epath.Path, Blueprint, Any]]:
-    path = epath.Path(path)
-    folder = next((f for f in (path, path / "classifier") if (f / _CARD).exists()), None)
-    if folder is None:
-        raise InputError(
-            f"{path} holds no trained classifier. Give a finished train run's folder, "
-            "or one of the folders under a gtdp run's victims/."
-        )
+def reading(folder: epath.Path, card_name: str) -> Iterator[dict[str, Any]]:
+    """The card that `write` wrote. Whatever goes wrong in the block is blamed on the folder."""
     try:
-        card = files.read_json(folder / _CARD)
+        card = files.read_json(folder / card_name)
         if card["format"] > FORMAT:
             raise ValueError("a newer release wrote it")
-        sequences = (tuple(card[name]) for name in ("classes", "image_shape", "mean", "std"))
-        yield folder, Blueprint(str(card["model"]), *sequences), card["curve"]
+        yield card
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError) as error:
         cause = str(error).partition("\n")[0][:100]
         raise InputError(
-            f"cannot read the classifier in {folder} ({cause}). Restore it, or delete it and "
-            "train it again."
+            f"cannot read the {card_name.removesuffix('.json')} in {folder} ({cause}). Restore it, "
+            "or delete it and train it again."
         ) from error
+
+
+def _folder(path: epath.PathLike) -> epath.Path:
+    path = epath.Path(path)
+    folder = next((f for f in (path, path / "classifier") if (f / _CARD).exists()), None)
+    if folder is None:
+        raise InputError(
+            f"{path} holds no trained classifier. Give a finished train run's folder, "
+            "or one of the folders under another run's victims/."
+        )
+    return folder

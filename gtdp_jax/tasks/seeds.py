@@ -1,17 +1,18 @@
 """Independent random streams from one --seed.
 
-No stream depends on the model or the loss, so comparisons between those are paired. A victim and
-its control share a stream; a surrogate never shares one with either.
+In G-TDP none depends on the model or the loss, so comparisons between those are paired. A victim
+and its control share a stream; a surrogate never shares one with either.
 """
 
 import functools
+import zlib
 
 import jax
 import numpy as np
 
 Stream = tuple[int, ...]
 
-ADVERSARIAL_CLASS, BASES, CRAFTING, OBJECT = (0,), (1,), (2,), (5,)
+ADVERSARIAL_CLASS, BASES, CRAFTING, OBJECT, GENERATOR = (0,), (1,), (2,), (5,), (6,)
 
 
 def victim(number: int) -> Stream:
@@ -20,6 +21,11 @@ def victim(number: int) -> Stream:
 
 def surrogate(member: int, restart: int = 0, retraining: int = 0) -> Stream:
     return 4, member, restart, retraining
+
+
+def classifier(name: str) -> Stream:
+    """A generator's opponent. Models that began alike, such as M1 and M4, would transfer more."""
+    return 7, zlib.crc32(name.encode(errors="replace"))
 
 
 def key(seed: int, stream: Stream) -> jax.Array:

@@ -13,7 +13,7 @@ from gtdp_jax.errors import InputError
 
 MODELS = (
     "small", "convnet64", "vgg11", "resnet18", "resnet18_224", "mobilenet_v2", "levit384",
-    "swin_v2",
+    "swin_v2", "m1", "m2", "m3", "m4", "c1", "c2", "c3", "c4",
 )  # fmt: skip
 BUILT_IN_DATASETS = ("shapes", "cifar10", "mnist")
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -33,11 +33,24 @@ def _option(text: str, *, least: float = -math.inf) -> Any:
     return dataclasses.field(default=None, metadata=metadata)
 
 
+def is_model(name: str) -> bool:
+    return name in MODELS or re.fullmatch(r"\w[\w.]*:\w[\w.]*", name) is not None
+
+
 def _check_model(flag: str, name: str) -> None:
-    if name not in MODELS and not re.fullmatch(r"\w[\w.]*:\w[\w.]*", name):
+    if not is_model(name):
         raise InputError(
             f"{flag} {name} is not a model. Choose from {', '.join(MODELS)}, or give your own as "
             "package.module:factory."
+        )
+
+
+def _check_epsilon(epsilon: float) -> None:
+    if not 1 <= epsilon <= 255:
+        guess = f" For {epsilon:g} of the range, give {max(1, round(epsilon * 255))}."
+        raise InputError(
+            f"--epsilon is in grey levels, from 1 to 255, not {epsilon:g}."
+            + (guess if 0 < epsilon < 1 else "")
         )
 
 
@@ -45,8 +58,10 @@ def _check_model(flag: str, name: str) -> None:
 class Settings:
     """Train one clean classifier."""
 
-    task: Literal["gtdp", "train", "predict"] = _flag("gtdp", "what to do")
-    preset: Literal["demo", "cifar10-small", "cifar10", "cifar10-birds"] = _flag(
+    task: Literal["gtdp", "train", "predict", "upset", "angri", "perturb"] = _flag(
+        "gtdp", "what to do"
+    )
+    preset: Literal["demo", "cifar10-small", "cifar10", "cifar10-birds", "mnist"] = _flag(
         "demo", "supplies defaults for the other flags", incidental=True
     )
     workdir: Path | None = _flag(
@@ -63,6 +78,9 @@ class Settings:
     cache_size: float = _flag(20.0, "gigabytes of clean models to keep", least=0, incidental=True)
     train_size: int | None = _flag(None, "use only the first training images", least=1)
     test_size: int | None = _flag(None, "use only the first test images", least=1)
+    validation_size: int | None = _option(
+        "score on the last training images, and not train on them", least=1
+    )
     image_size: int | None = _option("crop and scale every image to this many pixels", least=1)
     model: str = _flag(
         "resnet18",
@@ -85,10 +103,11 @@ class Settings:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value, least = getattr(self, field.name), field.metadata["least"]
-            if isinstance(value, int | float) and not least <= value < 2**31:
-                limit = "below 2^31" if value >= 2**31 else f"at least {least}"
-                raise InputError(f"{flag_name(field.name)} must be {limit}, not {value}.")
+            given, least = getattr(self, field.name), field.metadata["least"]
+            for value in given if isinstance(given, tuple) else [given]:
+                if isinstance(value, int | float) and not least <= value < 2**31:
+                    limit = "below 2^31" if value >= 2**31 else f"at least {least}"
+                    raise InputError(f"{flag_name(field.name)} must be {limit}, not {value}.")
         _check_model("--model", self.model)
 
     def record(self, *, incidental: bool) -> dict[str, Any]:
@@ -149,12 +168,7 @@ class GtdpSettings(Settings):
             _check_model("--victims", name)
         if self.surrogate_epochs == 0 and (self.weights is None or self.retrains):
             raise InputError("--surrogate-epochs 0 needs --weights, and --retrains 0.")
-        if not 1 <= self.epsilon <= 255:
-            guess = f" For {self.epsilon:g} of the range, give {max(1, round(self.epsilon * 255))}."
-            raise InputError(
-                f"--epsilon is in grey levels, from 1 to 255, not {self.epsilon:g}."
-                + (guess if 0 < self.epsilon < 1 else "")
-            )
+        _check_epsilon(self.epsilon)
         if self.budget > 1:
             raise InputError(f"--budget is a fraction, such as 0.01 for 1%, not {self.budget:g}.")
         if self.retrains > self.steps:
@@ -172,10 +186,66 @@ class PredictSettings(Settings):
     images: Path | None = _flag(None, "a photo, a folder of them at any depth, or an .npz file")
 
 
+@dataclass(frozen=True, kw_only=True)
+class EvasionSettings(Settings):
+    """Train a generator that steers classifiers to any chosen class, and score it."""
+
+    epochs: int | None = _flag(25, "of the generator's training", least=1)
+    learning_rate: float | None = _option("the generator's; by default 0.001", least=1e-12)
+    batch_size: int | None = _option("the generator's; by default 128", least=1)
+    train_on: tuple[str, ...] = _flag(
+        (), "the classifiers to train against: models, or saved ones; by default --model"
+    )
+    victims: tuple[str, ...] = _flag((), "the classifiers to score on; by default those")
+    classifier_epochs: int | None = _flag(None, "by default each model's own", least=1)
+    recipe: Literal["paper", "strong"] = _flag("paper", "the method as printed, or improved")
+    generator: Literal["auto", "dense", "conv", "small"] = _flag(
+        "auto", "the paper's for MNIST, its one for CIFAR-10, or ours for any data; auto picks"
+    )
+    weight: tuple[float, ...] = _flag(
+        (), "w, the price of distortion, or several; by default the recipe's", least=0
+    )
+    fidelity: tuple[float, ...] = _flag(
+        (), "adapt w in training to end at this fidelity score, or at several", least=1e-6
+    )
+    scale: float = _flag(2.0, "s, the largest residual, on pixels from -1 to 1", least=1e-6)
+    epsilon: float | None = _flag(None, "a hard bound on any pixel's change, in grey levels")
+    yardsticks: Literal["on", "off"] = _flag(
+        "on", "also score two other attacks, at equal distortion"
+    )
+    pgd_size: int = _flag(1000, "test images for the PGD yardstick", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for flag, names in ("--train-on", self.train_on), ("--victims", self.victims):
+            for name in names:
+                if "/" not in name and not Path(name).exists():
+                    _check_model(flag, name)
+        if self.epsilon is not None:
+            _check_epsilon(self.epsilon)
+        if self.fidelity and (len(self.weight) > 1 or 0 in self.weight):
+            raise InputError("with --fidelity, --weight is where w starts. Give one, above 0.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerturbSettings(Settings):
+    """Steer photos to a class with a saved generator, and save them as PNG files."""
+
+    checkpoint: Path | None = _flag(
+        None, "an upset or angri run's folder, or one of its generators"
+    )
+    images: Path | None = _flag(None, "a photo, a folder of them at any depth, or an .npz file")
+    adversarial_class: str | None = _flag(None, "the class to steer to, by name or number")
+    out: Path | None = _flag(None, "a new folder for the results")
+
+
 TASKS: dict[str, type[Settings]] = {
     "gtdp": GtdpSettings,
     "train": Settings,
     "predict": PredictSettings,
+    "upset": EvasionSettings,
+    "angri": EvasionSettings,
+    "perturb": PerturbSettings,
 }
 
 

@@ -19,7 +19,7 @@ def resolve(settings: S, dataset: Dataset, models: Iterable[str]) -> S:
     epochs = {catalog.recipe(model, settings.epochs).epochs for model in models}
     return dataclasses.replace(
         sources.locate(settings),
-        train_size=len(dataset.train.labels),
+        train_size=len(dataset.train.labels) + (settings.validation_size or 0),
         test_size=len(dataset.test.labels),
         epochs=epochs.pop() if len(epochs) == 1 else None,
         precision=catalog.precision(settings.precision),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -47,7 +48,21 @@ def locate(settings: S) -> S:
 
 
 def dataset(settings: Settings) -> Dataset:
-    settings = locate(settings)
+    if settings.validation_size is None:
+        return _read(locate(settings))
+    data = _read(dataclasses.replace(locate(settings), test_size=1))
+    cut = len(data.train.labels) - settings.validation_size
+    if cut < 1:
+        raise InputError(
+            f"--validation-size {settings.validation_size} leaves none of the "
+            f"{len(data.train.labels):,} training images to train on. Lower it."
+        )
+    images, labels = data.train
+    train, validation = Split(images[:cut], labels[:cut]), Split(images[cut:], labels[cut:])
+    return dataclasses.replace(data, train=train, test=validation)
+
+
+def _read(settings: Settings) -> Dataset:
     name, folder, side = settings.dataset, settings.data_dir, settings.image_size
     sizes = settings.train_size, settings.test_size
     if name.startswith("tfds:"):
@@ -87,6 +102,20 @@ def target(settings: GtdpSettings, data: Dataset) -> targets.Target:
                 "folders are scenes of one object, add --subfolders scenes."
             )
         return objects[name]()
+
+
+def class_number(flag: str, name: str | None, classes: Sequence[str]) -> int:
+    """A class's own name comes before another's number, since names may be numbers too."""
+    for spell in str, str.casefold:
+        if name is not None and spell(name) in (spelled := list(map(spell, classes))):
+            return spelled.index(spell(name))
+    if name in (numbers := list(map(str, range(len(classes))))):
+        return numbers.index(name)
+    problem = "is needed" if name is None else f"{name!r} is not a class of this data set"
+    listed = ", ".join(classes[:20]) + (", ..." if len(classes) > 20 else "")
+    raise InputError(
+        f"{flag} {problem}. Choose from {listed}, or a number from 0 to {len(classes) - 1}."
+    )
 
 
 def _resized(data: Dataset, side: int | None) -> Dataset:

@@ -9,7 +9,8 @@ from gtdp_jax.report import page, summary
 from gtdp_jax.runs import files
 from gtdp_jax.runs.folder import Run
 from gtdp_jax.tasks import plans, saved, seeds, setup, sources
-from gtdp_jax.tasks.classifiers import Classifiers, Job
+from gtdp_jax.tasks.classifiers import Classifiers
+from gtdp_jax.tasks.fitting import Job
 from gtdp_jax.tasks.progress import Bars, duration, say
 from gtdp_jax.tasks.settings import Settings
 
@@ -40,7 +41,7 @@ def _train(settings: Settings, dataset: Dataset, plan: plans.Plan, run: Run) -> 
     results = {
         "dataset": dataset.name,
         "synthetic": dataset.synthetic,
-        "train_size": settings.train_size,
+        "train_size": len(dataset.train.labels),
         "test_size": settings.test_size,
         "rows": [
             {"model": plan.name, "validation_accuracy": scores.estimate(correct[None].mean(1))}

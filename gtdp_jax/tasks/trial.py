@@ -1,7 +1,6 @@
 """One G-TDP trial's inputs: the object, its known views, the two classes and the bases."""
 
 import dataclasses
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +12,7 @@ from gtdp_jax.poisoning import bases
 from gtdp_jax.tasks import catalog, plans, presets, seeds, setup, sources
 from gtdp_jax.tasks.progress import say
 from gtdp_jax.tasks.settings import GtdpSettings
+from gtdp_jax.tasks.sources import class_number
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,20 +75,6 @@ def prepare(settings: GtdpSettings) -> Trial:
     )
     classes = target_class, adversarial_class
     return Trial(resolved, dataset, target, known, *classes, indices, surrogate, victims)
-
-
-def class_number(flag: str, name: str | None, classes: Sequence[str]) -> int:
-    """A class's own name comes before another's number, since names may be numbers too."""
-    for spell in str, str.casefold:
-        if name is not None and spell(name) in (spelled := list(map(spell, classes))):
-            return spelled.index(spell(name))
-    if name in (numbers := list(map(str, range(len(classes))))):
-        return numbers.index(name)
-    problem = "is needed" if name is None else f"{name!r} is not a class of this data set"
-    listed = ", ".join(classes[:20]) + (", ..." if len(classes) > 20 else "")
-    raise InputError(
-        f"{flag} {problem}. Choose from {listed}, or a number from 0 to {len(classes) - 1}."
-    )
 
 
 def _true_class(settings: GtdpSettings, dataset: Dataset, target: targets.Target) -> int:

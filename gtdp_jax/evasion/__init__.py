@@ -1,0 +1,1 @@
+"""UPSET and ANGRI: generators of perturbations that steer a classifier to a chosen class."""

@@ -1,0 +1,57 @@
+"""--task=perturb: a saved generator's perturbation of each photo, saved without loss."""
+
+import collections
+from pathlib import Path
+
+from etils import epath
+
+from gtdp_jax.data_pipelines import layouts, photos
+from gtdp_jax.errors import InputError
+from gtdp_jax.evasion import metrics
+from gtdp_jax.runs import files
+from gtdp_jax.tasks import generators, sources
+from gtdp_jax.tasks.settings import PerturbSettings
+
+
+def run(settings: PerturbSettings) -> None:
+    source, out = settings.images, settings.out
+    if settings.checkpoint is None or source is None or out is None:
+        raise InputError("--task=perturb needs --checkpoint, --images and --out.")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"--out {out} is in use, and nothing is overwritten. Give a new folder.")
+    generator = generators.load_generator(settings.checkpoint)
+    classes, shape = generator.blueprint.classes, generator.blueprint.image_shape
+    target = sources.class_number("--adversarial-class", settings.adversarial_class, classes)
+    _check_sizes(source, shape, settings.image_size)
+
+    names, images = layouts.images(source, shape)
+    perturbed = generator.perturb(images, target)
+    with files.staged(epath.Path(out.resolve())) as folder:
+        if source.suffix.lower() == ".npz":
+            files.write_arrays(folder / source.name, images=perturbed)
+        else:
+            photos.write_all([Path(folder, name) for name in _png_names(names)], perturbed)
+    score = float(metrics.fidelity_score(images, perturbed))
+    print(
+        f'{len(images):,} images steered to "{classes[target]}", at a fidelity score of '
+        f"{score:.2f}, are in {out}."
+    )
+
+
+def _check_sizes(source: Path, shape: tuple[int, ...], side: int | None) -> None:
+    """Scaling a perturbed image back up would not give the photo, so it is never implied."""
+    sizes = {f"--image-size {side}": (side, side)} if side else layouts.sizes(source)
+    for name, size in sizes.items():
+        if size != shape[:2]:
+            remedy = f", or add --image-size {shape[0]}" if shape[0] == shape[1] else ""
+            raise InputError(
+                f"the generator is for images {shape[1]} wide and {shape[0]} high, and {name} is "
+                f"{size[1]} by {size[0]}. Crop and scale the images{remedy}."
+            )
+
+
+def _png_names(names: tuple[str, ...]) -> list[str]:
+    """a.jpg becomes a.png, unless there would be two of those: then every name is kept whole."""
+    short = [str(Path(name).with_suffix(".png")) for name in names]
+    clash = max(collections.Counter(map(str.casefold, short)).values()) > 1
+    return [f"{name}.png" for name in names] if clash else short
