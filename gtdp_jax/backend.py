@@ -25,6 +25,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         ),
         "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
         "xla_gpu_graph_min_graph_size": 1,
+        # Trying Triton's kernels for each shape of matrix product takes minutes on a transformer.
+        "xla_gpu_enable_triton_gemm": False,
     },
 }
 
@@ -43,6 +45,12 @@ def compiler_options() -> dict[str, Any]:
 def jit(fn: Callable[..., Any], **kwargs: Any) -> Any:
     """`jax.jit` with `compiler_options`. JAX refuses to nest the result in another `jit`."""
     return jax.jit(fn, compiler_options=compiler_options(), **kwargs)
+
+
+def jit_once(fn: Callable[..., Any]) -> Any:
+    """`jax.jit` for what hardly runs, such as drawing new weights: a third of the compilation."""
+    unoptimised = {"xla_backend_optimization_level": 0}
+    return jax.jit(fn, compiler_options=unoptimised if on_cpu() else None)
 
 
 def on_cpu() -> bool:

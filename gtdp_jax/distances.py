@@ -53,7 +53,10 @@ def _sum(term: Callable[..., jax.Array], *trees: PyTree) -> jax.Array:
         dtype = jnp.result_type(jnp.float32, *leaves)
         return term(*(jnp.asarray(leaf, dtype) for leaf in leaves)).sum()
 
-    return jnp.asarray(sum(jax.tree.leaves(jax.tree.map(leaf_sum, *trees))))
+    # The barrier keeps this one reduction. XLA would copy a chain of additions into every leaf's
+    # derivative, and take minutes to compile a model of many layers.
+    sums = jnp.stack(jax.tree.leaves(jax.tree.map(leaf_sum, *trees)))
+    return jax.lax.optimization_barrier(sums).sum()
 
 
 def _length(tree: PyTree) -> jax.Array:

@@ -98,7 +98,7 @@ def _compiled(learner: Learner) -> tuple[Any, Any, Any]:
         return _repeat(lambda states: list(map(next_batch, keys, states, orders)), states, count)
 
     return (
-        jax.jit(learner.init),
+        backend.jit_once(learner.init),
         jax.jit(shuffle),
         backend.jit(advance, static_argnames=("size", "count"), donate_argnames="states"),
     )

@@ -16,7 +16,7 @@ from tests.helpers import failure, gtdp, read_json, write_photos
 
 OWN = "tests.own_models:Noisy"
 TINY = ["--train-size=128", "--test-size=20", "--classifier-epochs=2", "--epochs=3"]
-TINY += ["--batch-size=64"]
+TINY += ["--batch-size=64", "--learning-rate=0.01"]
 SWEEP = ["--task=upset", *TINY, "--train-on", OWN, "--victims", OWN, "m3", "--weight", "0", "9"]
 
 
@@ -120,9 +120,7 @@ def test_stopped_at_every_write_a_run_ends_the_same(sweep, tmp_path, cache_dir, 
 
 def test_strong_angri_on_own_data_against_two_within_a_bound(tmp_path, cache_dir):
     images = np.random.default_rng(0).integers(256, size=(40, 9, 14), dtype=np.uint8)
-    np.savez(
-        tmp_path / "set.npz", images=images, labels=np.arange(40) % 2, classes=["<b>", "$_$"]
-    )
+    np.savez(tmp_path / "set.npz", images=images, labels=np.arange(40) % 2, classes=["<b>", "$_$"])
     common = ["--dataset", tmp_path / "set.npz", "--cache-dir", cache_dir, "--epochs=4"]
     gtdp("--task=train", *common, "--model=m3", "--workdir", tmp_path / "$_$")
     flags = ["--task=angri", "--recipe=strong", "--epsilon=3.9", "--weight=0"]

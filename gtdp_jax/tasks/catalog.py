@@ -1,13 +1,14 @@
 """The names that flags use for models, losses and precisions, and what each stands for."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 
 from gtdp_jax import backend, distances, models
-from gtdp_jax.augment import NoisyTurn
+from gtdp_jax.augment import NoisyTurn, RandomShift
 from gtdp_jax.models import evaded
 from gtdp_jax.tasks.settings import Precision
 from gtdp_jax.training import Augment, Recipe
@@ -18,12 +19,21 @@ class Architecture(NamedTuple):
     recipe: Recipe
     cpu_chunk_size: int = 128  # A GPU or TPU takes `ACCELERATOR_CHUNK_SIZE`.
     side: int = 32  # Of the images that the chunk sizes are for.
-    augment: Augment | Literal["shift"] | None = "shift"  # G-TDP's, fitted to the data set.
+    augment: Callable[[RandomShift], Augment | None] = lambda usual: usual  # From G-TDP's.
+
+
+def _cifar(body: nn.Module, epochs: int, decay: float, reach: float) -> Architecture:
+    """Our recipe for C1 to C4. `reach` scales G-TDP's shift, which here is by whole pixels."""
+
+    def augment(usual: RandomShift) -> RandomShift:
+        return dataclasses.replace(usual, max_shift=reach * usual.max_shift, whole_pixels=True)
+
+    recipe = Recipe(2e-3, 250, epochs, drops=None, weight_decay=decay, adam=True)
+    return Architecture(body, recipe, augment=augment)
 
 
 ACCELERATOR_CHUNK_SIZE = 512
 _DIGITS = Recipe(1e-3, epochs=12, drops=None, weight_decay=0, adam=True)
-_OBJECTS = Recipe(2e-3, batch_size=250, epochs=100, drops=None, weight_decay=0.05, adam=True)
 MODELS = {
     "small": Architecture(
         models.SmallNet(), Recipe(0.1, batch_size=64, epochs=10, drops=None), 512
@@ -35,14 +45,14 @@ MODELS = {
     "mobilenet_v2": Architecture(models.MobileNetV2(), Recipe(0.01), 64),
     "levit384": Architecture(models.LeViT384(), Recipe(0.01, 512, 100, (0.37, 0.62, 0.87)), 512),
     "swin_v2": Architecture(models.SwinV2(), Recipe(0.01, 256, 100, (0.5, 0.75, 0.9)), 64),
-    "m1": Architecture(evaded.M1, _DIGITS, augment=None),
-    "m2": Architecture(evaded.M2, _DIGITS, augment=None),
-    "m3": Architecture(evaded.M3, _DIGITS, 512, augment=None),
-    "m4": Architecture(evaded.M4, _DIGITS, augment=NoisyTurn()),
-    "c1": Architecture(evaded.C1, _OBJECTS),
-    "c2": Architecture(evaded.C2, _OBJECTS),
-    "c3": Architecture(evaded.C3, _OBJECTS),
-    "c4": Architecture(evaded.C4, _OBJECTS),
+    "m1": Architecture(evaded.M1, _DIGITS, augment=lambda _: None),
+    "m2": Architecture(evaded.M2, _DIGITS, augment=lambda _: None),
+    "m3": Architecture(evaded.M3, _DIGITS, 512, augment=lambda _: None),
+    "m4": Architecture(evaded.M4, _DIGITS, augment=lambda _: NoisyTurn()),
+    "c1": _cifar(evaded.C1, epochs=60, decay=0.05, reach=1),
+    "c2": _cifar(evaded.C2, epochs=200, decay=0.1, reach=1),
+    "c3": _cifar(evaded.C3, epochs=100, decay=0.05, reach=0.5),
+    "c4": _cifar(evaded.C4, epochs=200, decay=0.05, reach=0.5),
 }
 LOSSES = {
     "cos": distances.d_cos,

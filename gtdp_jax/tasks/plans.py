@@ -73,8 +73,7 @@ def make(
         epochs=recipe.epochs if epochs is None else epochs,
     )
     model = blueprint.build(settings.precision)
-    own = catalog.architecture(name).augment
-    augment = augmentation(dataset) if isinstance(own, str) else own
+    augment = catalog.architecture(name).augment(augmentation(dataset))
     trainer = Trainer(model, recipe, dataset.train.images.shape, augment)
     _shapes(name, blueprint)
     if plugins.is_plugin(name):
