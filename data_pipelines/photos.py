@@ -102,7 +102,13 @@ def write_all(files: Sequence[Path], images: np.ndarray) -> None:
     for folder in {file.parent for file in files}:
         folder.mkdir(parents=True, exist_ok=True)
     for file, image in zip(files, images, strict=True):
-        Image.fromarray(image[..., 0] if image.shape[2] == 1 else image).save(file, "PNG")
+        picture(image).save(file, "PNG")
+
+
+def picture(image: np.ndarray) -> Image.Image:
+    if image.shape[2] not in (1, 3):
+        raise DataError(f"a picture file holds 1 or 3 channels, not {image.shape[2]}.")
+    return Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
 
 
 def upright_size(file: Path) -> tuple[int, int]:

@@ -1,21 +1,24 @@
 """Reads the data in a pickle without running code from it.
 
 Whatever a pickle names is replaced by an inert record of the call. Plain values pass through, and
-NumPy's arrays and scalars are rebuilt from their bytes.
+NumPy's arrays and scalars are rebuilt from their bytes. So are Pillow's images, as arrays.
 """
 
 import io
 import pickle
 import re
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
 from .dataset import DataError
 
+MAX_BYTES = 4 * 10**9
+
 _ALLOWED = re.compile(
     r"numpy(\._?core\.(multiarray|numeric))?\.(_reconstruct|_frombuffer|scalar|ndarray|dtype)"
-    r"|_codecs\.encode"
+    r"|_codecs\.encode|PIL\.\w+\.(Image|\w+ImageFile)"
 )
 
 
@@ -36,6 +39,17 @@ class _Reader(pickle.Unpickler):
         if not _ALLOWED.fullmatch(f"{module}.{name}"):
             raise pickle.UnpicklingError(f"it would run {module}.{name}")
         return type(name, (_Call,), {"name": name})
+
+
+def load(path: Path) -> Any:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise DataError(
+                f"{path} is over {MAX_BYTES / 1e9:.0f} GB. Check that it is the right file."
+            )
+        return loads(path.read_bytes(), path)
+    except OSError as error:
+        raise DataError(f"cannot read {path} ({error.strerror}). Check the path.") from error
 
 
 def loads(content: bytes, name: object) -> Any:
@@ -73,4 +87,6 @@ def _rebuild_one(value: Any, done: dict[int, Any]) -> Any:
             return np.frombuffer(data, dtype).reshape(shape, order=order)
         case "_reconstruct", _, (_, shape, np.dtype() as dtype, fortran, data):
             return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C")
-    raise pickle.UnpicklingError("it holds objects other than numbers")
+        case _, (), [_, "RGB" | "L", (width, height), _, bytes(data), *_]:
+            return np.frombuffer(data, np.uint8).reshape(height, width, -1)
+    raise pickle.UnpicklingError("it holds objects other than numbers and RGB or grey images")

@@ -14,8 +14,15 @@ from typing import Any, Literal, NoReturn
 
 from gtdp_jax import __version__
 from gtdp_jax.errors import InputError, RunError
-from gtdp_jax.tasks import presets
-from gtdp_jax.tasks.settings import TASKS, EvasionSettings, Settings, flag_name
+from gtdp_jax.tasks import presets, provenance
+from gtdp_jax.tasks.settings import (
+    TASKS,
+    EvaluateSettings,
+    EvasionSettings,
+    GtdpSettings,
+    Settings,
+    flag_name,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -37,17 +44,21 @@ def parse(argv: Sequence[str]) -> Settings:
     """The settings that these arguments ask for. Prints help and exits if they ask for that."""
     # argparse would stop reading `--victims=a b` at the first value.
     words = [part for arg in argv for part in (arg.split("=", 1) if arg[:2] == "--" else [arg])]
-    first = _Parser(add_help=False, allow_abbrev=False)
-    for field in dataclasses.fields(Settings):
-        if field.name in ("task", "preset", "dataset"):
-            _add(first, field, None if field.name == "dataset" else field.default)
-    chosen, _ = first.parse_known_args(words)
-
-    kind = TASKS[chosen.task]
-    defaults = presets.defaults(chosen.preset, chosen.dataset, chosen.task) | {
-        "task": chosen.task,
-        "preset": chosen.preset,
+    task = _given(Settings, words, "task").get("task", "gtdp")
+    kind = TASKS[task]
+    given = _given(kind, words, *(field.name for field in dataclasses.fields(kind)))
+    if "poisons" in given:
+        words = provenance.inherited(kind, given) + words
+        given = _given(kind, words, "preset", "dataset")
+    preset = given.get("preset", "demo")
+    defaults = presets.defaults(preset, given.get("dataset"), task) | {
+        "task": task,
+        "preset": preset,
     }
+    if kind is GtdpSettings:
+        defaults |= presets.RECIPES.get(given.get("recipe", ""), {})
+    elif kind is EvaluateSettings:
+        defaults.pop("adversarial_class", None)
     parser = _Parser(
         prog="gtdp",
         usage="%(prog)s [--task TASK] [--preset PRESET] [--FLAG VALUE ...]",
@@ -61,14 +72,23 @@ def parse(argv: Sequence[str]) -> Settings:
     values, unknown = parser.parse_known_args(words)
     if unknown:
         raise InputError(
-            f"--task={chosen.task} does not take {unknown[0]}. "
-            f"See --task={chosen.task} --help for its flags."
+            f"--task={task} does not take {unknown[0]}. See --task={task} --help for its flags."
         )
     frozen: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in vars(values).items()
     }
     return kind(**frozen)
+
+
+def _given(kind: type[Settings], words: Sequence[str], *names: str) -> dict[str, Any]:
+    """The values of those of these flags that are among the words."""
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    for field in dataclasses.fields(kind):
+        if field.name in names:
+            _add(parser, field, None)
+    values = vars(parser.parse_known_args(words)[0])
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _run(settings: Settings) -> None:
@@ -97,14 +117,15 @@ def _add(parser: argparse.ArgumentParser, field: dataclasses.Field[Any], default
     options: dict[str, Any] = {}
     if typing.get_origin(kind) is tuple:
         options["nargs"] = "+"
-    if typing.get_origin(kind) in (tuple, types.UnionType):
+    if typing.get_origin(kind) in (tuple, types.UnionType, typing.Union):
         kind = typing.get_args(kind)[0]
     if typing.get_origin(kind) is Literal:
         options["choices"] = typing.get_args(kind)
     else:
         options["type"] = _path if kind is Path else kind
         options["metavar"] = {Path: "PATH", str: "NAME", int: "N", float: "X"}[kind]
-    shown = "" if default in (None, ()) else " (default: %(default)s)"
+    listed = " ".join(default) if isinstance(default, tuple) else default
+    shown = "" if listed in (None, "") else f" (default: {listed})".replace("%", "%%")
     parser.add_argument(
         flag_name(field.name), default=default, help=field.metadata["help"] + shown, **options
     )

@@ -12,10 +12,15 @@ from gtdp_jax import backend
 from gtdp_jax.recipe import Recipe
 
 PyTree = Any
+Revise = Callable[[int, PyTree], PyTree]  # (epoch, state) -> state, before that epoch begins.
 
 
 class Learner(Hashable, Protocol):
-    """Equal ones share their compilations. Its state has a `step`."""
+    """Equal ones share their compilations. Its state has a `step`.
+
+    If the state has a mask `keep`, batches hold only those images. An epoch stays as long, and
+    goes round them again, so that one compilation and one schedule serve any mask.
+    """
 
     @property
     def recipe(self) -> Recipe: ...
@@ -40,6 +45,7 @@ def run(
     states: Sequence[PyTree] | None = None,
     start: PyTree = None,
     context: tuple[PyTree, ...] = (),
+    revisers: Sequence[Revise] = (),
 ) -> Iterator[tuple[int, Sequence[PyTree]]]:
     """Trains a model per key, side by side, from `init(key, start)` or on from `states`.
 
@@ -61,8 +67,13 @@ def run(
     full_batches, remainder = divmod(size, recipe.batch_size)
     while done < recipe.steps(size):
         epoch, batch = divmod(done, recipe.steps_per_epoch(size))
+        if batch == 0 and revisers:
+            states = [revise(epoch, state) for revise, state in zip(revisers, states, strict=True)]
         if batch == 0 or done == first:
-            orders = [shuffle(key, epoch) for key in order_keys]
+            masks = (getattr(state, "keep", None) for state in states)
+            orders = [
+                shuffle(key, epoch, keep) for key, keep in zip(order_keys, masks, strict=True)
+            ]
         batch_size = recipe.batch_size if batch < full_batches else remainder
         count = 1 if backend.on_cpu() else max(1, full_batches - batch)
         states = advance(step_keys, states, orders, images, labels, context, batch_size, count)
@@ -74,8 +85,12 @@ def run(
 def _compiled(learner: Learner) -> tuple[Any, Any, Any]:
     recipe, total = learner.recipe, learner.shape[0]
 
-    def shuffle(key: jax.Array, epoch: int) -> jax.Array:
-        return jax.random.permutation(jax.random.fold_in(key, epoch), total)
+    def shuffle(key: jax.Array, epoch: int, keep: jax.Array | None) -> jax.Array:
+        order = jax.random.permutation(jax.random.fold_in(key, epoch), total)
+        if keep is None:
+            return order
+        kept_first = order[jnp.argsort(~keep[order], stable=True)]
+        return kept_first[jnp.arange(total) % jnp.maximum(1, keep.sum())]
 
     step = jax.jit(learner.step)  # Traced once, however many models are side by side.
 

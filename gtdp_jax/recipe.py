@@ -24,6 +24,7 @@ class Recipe:
     momentum: float = 0.9
     weight_decay: float = 5e-4
     adam: bool = False
+    nesterov: bool = True
 
     def steps_per_epoch(self, size: int) -> int:
         """The last, short batch counts."""
@@ -46,5 +47,5 @@ class Recipe:
             return optax.adamw(self.schedule(size), self.momentum, weight_decay=self.weight_decay)
         return optax.chain(
             optax.add_decayed_weights(self.weight_decay),
-            optax.sgd(self.schedule(size), self.momentum, nesterov=True),
+            optax.sgd(self.schedule(size), self.momentum, nesterov=self.nesterov),
         )

@@ -4,24 +4,29 @@ A model is a Flax Linen module called as `model(images, train=...)`, on floats i
 """
 
 import collections
-import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import ArrayLike
 
-from gtdp_jax import backend, loop
+from gtdp_jax import loop
+from gtdp_jax.gradients import reduce_per_sample_gradients
+from gtdp_jax.inference import as_features, as_function, predict, to_float
 from gtdp_jax.recipe import Recipe
+
+__all__ = ["Recipe", "TrainState", "Trainer", "as_features", "as_function", "predict", "to_float"]
 
 PyTree = Any
 Augment = Callable[[jax.Array, jax.Array], jax.Array]
+Mix = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+
+_GRADIENT_VALUES_AT_ONCE = 10**8
 
 
 class TrainState(NamedTuple):
@@ -32,6 +37,20 @@ class TrainState(NamedTuple):
     accuracy: jax.Array  # Likewise.
 
 
+class FilteredState(NamedTuple):
+    """A `TrainState` with a mask of the images still to train on."""
+
+    step: jax.Array
+    variables: PyTree
+    opt_state: optax.OptState
+    loss: jax.Array
+    accuracy: jax.Array
+    keep: jax.Array
+
+
+State = TrainState | FilteredState
+
+
 @dataclass(frozen=True)
 class Trainer:
     """Pure `init` and `step`, and the loop over them. Equal trainers share their compilations.
@@ -39,12 +58,17 @@ class Trainer:
     Attributes:
         shape: the training set's, `(n, height, width, channels)`.
         augment: `(key, images) -> images`, hashable; None for no augmentation.
+        mix, per_sample, gradient, filtered: a defence's pieces. `Defense.trainer` sets them.
     """
 
     model: nn.Module
     recipe: Recipe
     shape: tuple[int, ...]
     augment: Augment | None = None
+    mix: Mix | None = field(default=None, repr=False)
+    per_sample: Callable[[PyTree], PyTree] | None = field(default=None, repr=False)
+    gradient: optax.GradientTransformation | None = field(default=None, repr=False)
+    filtered: bool = False
 
     @property
     def steps_per_epoch(self) -> int:
@@ -54,41 +78,61 @@ class Trainer:
     def steps(self) -> int:
         return self.recipe.steps(self.shape[0])
 
-    def init(self, key: jax.Array, start: PyTree = None) -> TrainState:
+    def init(self, key: jax.Array, start: PyTree = None) -> State:
         """New variables. To fine-tune, `start` has some or all of them, to take their places."""
         variables = self.model.init(key, jnp.zeros((1, *self.shape[1:])), train=False)
         if start is not None:
             variables = unflatten_dict(flatten_dict(variables) | flatten_dict(start))
-        opt_state = self.recipe.optimiser(self.shape[0]).init(variables["params"])
-        loss, accuracy = jnp.zeros((2, self.recipe.epochs))
-        return TrainState(jnp.int32(0), variables, opt_state, loss, accuracy)
+        opt_state = self._optimiser.init(variables["params"])
+        state = TrainState(jnp.int32(0), variables, opt_state, *jnp.zeros((2, self.recipe.epochs)))
+        return FilteredState(*state, jnp.ones(self.shape[0], bool)) if self.filtered else state
 
-    def step(
-        self, key: jax.Array, state: TrainState, images: jax.Array, labels: jax.Array
-    ) -> TrainState:
+    def step(self, key: jax.Array, state: State, images: jax.Array, labels: jax.Array) -> State:
         """One update on one batch. The step number is folded into `key`."""
         augment_key, dropout_key = jax.random.split(jax.random.fold_in(key, state.step))
-        images = to_float(images)
-        if self.augment is not None:
-            images = self.augment(augment_key, images)
+        mix_key, noise_key = (jax.random.fold_in(augment_key, number) for number in (1, 2))
+        images, params, soft_labels = to_float(images), state.variables["params"], None
 
-        def objective(params: PyTree) -> tuple[jax.Array, PyTree]:
-            logits, statistics = self.model.apply(
+        def forward(params: PyTree, images: jax.Array) -> Any:
+            return self.model.apply(
                 {**state.variables, "params": params},
                 images,
                 train=True,
                 mutable=[name for name in state.variables if name != "params"],
                 rngs={"dropout": dropout_key, "params": dropout_key},  # The second: any other name.
             )
-            loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
-            return loss, (logits, statistics)
 
-        params = state.variables["params"]
+        def objective(params: PyTree) -> tuple[jax.Array, PyTree]:
+            logits, statistics = forward(params, images)
+            if soft_labels is None:
+                losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+            else:
+                losses = optax.softmax_cross_entropy(logits, soft_labels)
+            return losses.mean(), (logits, statistics)
+
+        if self.augment is not None:
+            images = self.augment(augment_key, images)
+        if self.mix is not None:
+            classes = jax.eval_shape(forward, params, images)[0].shape[-1]
+            images, soft_labels = self.mix(mix_key, images, jax.nn.one_hot(labels, classes))
         (loss, (logits, statistics)), gradient = jax.value_and_grad(objective, has_aux=True)(params)
-        size = self.shape[0]
-        updates, opt_state = self.recipe.optimiser(size).update(gradient, state.opt_state, params)
-        epoch = state.step // self.steps_per_epoch
-        return TrainState(
+        if self.per_sample is not None:  # XLA drops the gradient above.
+            self._check_per_sample(state)
+            chunk_size = max(1, _GRADIENT_VALUES_AT_ONCE // optax.tree.size(params))
+            gradient = reduce_per_sample_gradients(
+                self.per_sample,
+                lambda *x: forward(*x)[0],
+                params,
+                images,
+                labels,
+                chunk_size=chunk_size,
+            )
+
+        updates, opt_state = self._optimiser.update(
+            gradient, state.opt_state, params, key=noise_key, batch_size=len(labels)
+        )
+        epoch, size = state.step // self.steps_per_epoch, self.shape[0]
+        return state._replace(
             step=state.step + 1,
             variables={
                 **state.variables,
@@ -105,9 +149,9 @@ class Trainer:
         keys: Sequence[jax.Array],
         images: ArrayLike,
         labels: ArrayLike,
-        states: Sequence[TrainState] | None = None,
+        states: Sequence[State] | None = None,
         start: PyTree = None,
-    ) -> Iterator[tuple[int, Sequence[TrainState]]]:
+    ) -> Iterator[tuple[int, Sequence[State]]]:
         """Trains a model per key, yielding the steps done and the states: see `loop.run`."""
         return loop.run(self, keys, images, labels, states, start)
 
@@ -118,56 +162,18 @@ class Trainer:
         [(_, [state])] = collections.deque(self.run([key], images, labels, None, start), maxlen=1)
         return state.variables
 
+    @property
+    def _optimiser(self) -> optax.GradientTransformationExtraArgs:
+        own = optax.with_extra_args_support(self.recipe.optimiser(self.shape[0]))
+        return own if self.gradient is None else optax.chain(self.gradient, own)
 
-def to_float(images: ArrayLike) -> jax.Array:
-    """uint8 images as floats in [0, 1]. Floats pass through."""
-    images = jnp.asarray(images)
-    return images / jnp.float32(255) if images.dtype == jnp.uint8 else images
-
-
-@dataclass(frozen=True)
-class _Evaluate:
-    model: nn.Module
-
-    def __call__(self, fixed: PyTree, params: PyTree, images: jax.Array) -> Any:
-        return self.model.apply({**fixed, "params": params}, images, train=False)
-
-
-def as_function(model: nn.Module, variables: PyTree) -> tuple[jax.tree_util.Partial, PyTree]:
-    """A trained model in evaluation mode, as the `apply_fn` and `params` that the losses take.
-
-    `apply_fn` is a pytree holding the batch statistics. Pass it into a jitted function as an
-    argument, and a retrained model needs no new compilation.
-    """
-    fixed = {name: tree for name, tree in variables.items() if name != "params"}
-    return jax.tree_util.Partial(_Evaluate(model), fixed), variables["params"]
-
-
-def batch_size_for(image_shape: tuple[int, ...]) -> int:
-    """Images to evaluate at once."""
-    most = 64 if backend.on_cpu() else 1024
-    return max(1, min(most, most * 128**2 // (image_shape[0] * image_shape[1])))
-
-
-def in_batches(fn: Callable[..., Any], images: np.ndarray, *others: np.ndarray) -> np.ndarray:
-    """`fn` of any number of images and values that go with them, always at one batch size."""
-    size, parts = batch_size_for(images.shape[1:]), []
-    for start in range(0, len(images), size):
-        numbers = np.arange(start, start + size).clip(max=len(images) - 1)
-        parts.append(fn(images[numbers], *(other[numbers] for other in others)))
-    return np.concatenate(parts)[: len(images)]
-
-
-def logits(apply_fn: jax.tree_util.Partial, params: PyTree, images: np.ndarray) -> np.ndarray:
-    network = jax.device_put((apply_fn, params))
-    return in_batches(functools.partial(_compiled_logits(), *network), images)
-
-
-def predict(model: nn.Module, variables: PyTree, images: np.ndarray) -> np.ndarray:
-    """The logits of any number of images, from one compilation."""
-    return logits(*as_function(model, variables), images)
-
-
-@functools.cache
-def _compiled_logits() -> Any:
-    return backend.jit(lambda apply_fn, params, images: apply_fn(params, to_float(images)))
+    def _check_per_sample(self, state: State) -> None:
+        if "batch_stats" in state.variables:
+            raise ValueError(
+                "BatchNorm mixes a batch's images, so none of them has a gradient of its own to "
+                "clip; small_gn has GroupNorm instead"
+            )
+        if self.mix is not None:
+            raise ValueError(
+                "per-sample gradients do not combine with a defence that mixes a batch"
+            )

@@ -9,9 +9,7 @@ import jax
 from .batch_norm import BatchNorm
 from .layers import Conv, max_pool
 
-_Conv = functools.partial(
-    Conv, kernel_init=nn.initializers.variance_scaling(2.0, "fan_out", "normal")
-)
+_HE = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 
 # Regular expressions that take a classifier's dotted variable name to torchvision's, in turn.
 TORCHVISION_NAMES: tuple[tuple[str, Any], ...] = (
@@ -30,14 +28,16 @@ TORCHVISION_NAMES: tuple[tuple[str, Any], ...] = (
 class _Block(nn.Module):
     width: int
     stride: int
+    he_init: bool
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        y = _Conv(self.width, stride=self.stride, name="conv1")(x)
+        conv = functools.partial(Conv, kernel_init=_HE if self.he_init else None)
+        y = conv(self.width, stride=self.stride, name="conv1")(x)
         y = nn.relu(BatchNorm(name="norm1")(y, train))
-        y = BatchNorm(name="norm2")(_Conv(self.width, name="conv2")(y), train)
+        y = BatchNorm(name="norm2")(conv(self.width, name="conv2")(y), train)
         if x.shape != y.shape:
-            x = _Conv(self.width, size=1, stride=self.stride, name="shortcut_conv")(x)
+            x = conv(self.width, size=1, stride=self.stride, name="shortcut_conv")(x)
             x = BatchNorm(name="shortcut_norm")(x, train)
         return nn.relu(x + y)
 
@@ -47,15 +47,19 @@ class ResNet18(nn.Module):
 
     width: int = 64
     large_stem: bool = False
+    he_init: bool = True  # Otherwise PyTorch's default, as the poisoning benchmark's victim has.
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        conv = functools.partial(Conv, kernel_init=_HE if self.he_init else None)
         size, stride = (7, 2) if self.large_stem else (3, 1)
-        x = _Conv(self.width, size, stride, name="stem_conv")(x)
+        x = conv(self.width, size, stride, name="stem_conv")(x)
         x = BatchNorm(name="stem_norm")(x, train)
         x = nn.relu(max_pool(x, 3, stride=2, padding=1) if self.large_stem else x)
         for stage in range(4):
             for block in range(2):
                 stride = 2 if stage > 0 and block == 0 else 1
-                x = _Block(self.width << stage, stride, name=f"stage{stage}_block{block}")(x, train)
+                x = _Block(
+                    self.width << stage, stride, self.he_init, name=f"stage{stage}_block{block}"
+                )(x, train)
         return x.mean((1, 2))

@@ -23,7 +23,7 @@ TINY_GTDP = [*TINY, "--steps", "4", "--retrains", "1", "--victim-runs", "2"]
 EVERY_MODEL = [
     name if name in ("small", "vgg11", "resnet18") else pytest.param(name, marks=pytest.mark.slow)
     for name in settings.MODELS
-    if not re.fullmatch(r"[mc]\d", name)  # UPSET's and ANGRI's are in test_evasion.py.
+    if not re.fullmatch(r"[mc]\d|small_gn", name)  # Those have tests of their own.
 ]
 
 

@@ -2,6 +2,7 @@
 
 import flax.linen as nn
 import jax
+import optax
 
 
 class Noisy(nn.Module):
@@ -21,3 +22,18 @@ def three_classes():
 
 def not_a_module():
     return len
+
+
+class Tiny(nn.Module):
+    """Quick to compile, and without BatchNorm."""
+
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, x):
+        x = nn.tanh(nn.Dense(12)(x[:, ::4, ::4].reshape(len(x), -1) - 0.5))
+        return nn.Dense(self.num_classes)(x)
+
+
+def frozen():
+    return optax.scale(0.0)

@@ -96,7 +96,7 @@ def test_bad_input_is_refused_before_a_run_begins(
 def test_draws_follow_the_seed_but_not_the_model_or_the_loss():
     def draws(*flags):
         prepared = trial.prepare(cli.parse([*TINY_GTDP, "--adversarial-class=random", *flags]))
-        return prepared.adversarial_class, prepared.indices.tolist()
+        return prepared.case.adversarial_class, prepared.indices.tolist()
 
     assert (
         draws("--seed=1") == draws("--seed=1", "--model=vgg11", "--loss=cos") != draws("--seed=2")

@@ -57,7 +57,7 @@ def test_a_sweep_has_a_row_per_victim_and_weight(sweep):
 
 def test_the_scores_follow_from_the_saved_generator_and_victim(sweep):
     generator, test = load_generator(sweep / "generators/weight-0.0"), shapes.load(1, 20).test
-    blueprint, variables, _ = saved.load(sweep / "victims/m3-0")
+    blueprint, variables, *_ = saved.load(sweep / "victims/m3-0")
     targets = (test.labels[:, None] + np.arange(1, 10)[None]).ravel() % 10
     perturbed = generator.perturb(test.images.repeat(9, 0), targets)
     verdicts = training.predict(blueprint.build(), variables, perturbed).argmax(1)

@@ -81,7 +81,7 @@ def test_cub_gives_a_species_cropped_around_the_box(cub):
         as_windows_saves(table)
     assert layouts.objects(cub, SIZE)["002.Owl"]().digest == owl.digest
     for name in "2", "owl", "002.Owl":
-        assert prepare(cub, "--object", name, "--known-views=1").target.name == "002.Owl"
+        assert prepare(cub, "--object", name, "--known-views=1").case.target.name == "002.Owl"
 
 
 def test_cubs_own_tables_are_read(real_data, tmp_path):
@@ -113,9 +113,9 @@ def test_bad_tables_are_named(cub, file, old, new, cause):
 
 def test_the_seed_draws_one_of_several_objects(tmp_path):
     write_photos(tmp_path, [f"{car}/{n}.png" for car in "abc" for n in range(3)])
-    drawn = [prepare(tmp_path, "--known-views=1", f"--seed={s}").target.name for s in range(6)]
+    drawn = [prepare(tmp_path, "--known-views=1", f"--seed={s}").case.target.name for s in range(6)]
     assert len(set(drawn)) > 1
-    assert prepare(tmp_path, "--known-views=1", "--model=vgg11").target.name == drawn[0]
+    assert prepare(tmp_path, "--known-views=1", "--model=vgg11").case.target.name == drawn[0]
 
 
 def test_each_scene_gives_known_views_and_a_copy_counts_once(tmp_path):
@@ -123,11 +123,11 @@ def test_each_scene_gives_known_views_and_a_copy_counts_once(tmp_path):
     shutil.copy(tmp_path / "desk/1.png", tmp_path / "lawn/9.png")
     mug = prepare(tmp_path, "--subfolders=scenes", "--known-views=1")
     assert mug.settings.known_files == ("desk/1.png", "lawn/1.png")
-    assert mug.target.copies == {"lawn/9.png": "desk/1.png"}
-    desk_only = targets.named(mug.target, [str(tmp_path / "desk/2.png")])
-    assert mug.target.distance_to(desk_only).tolist() == [2, 1, 0, *[np.inf] * 3]
+    assert mug.case.target.copies == {"lawn/9.png": "desk/1.png"}
+    desk_only = targets.named(mug.case.target, [str(tmp_path / "desk/2.png")])
+    assert mug.case.target.distance_to(desk_only).tolist() == [2, 1, 0, *[np.inf] * 3]
     with pytest.raises(DataError, match="/desk has 3 distinct views"):
-        targets.arc(mug.target, 3)
+        targets.arc(mug.case.target, 3)
 
 
 def test_the_authors_archive_fixes_the_class_and_the_known_views(tmp_path):
@@ -138,8 +138,8 @@ def test_the_authors_archive_fixes_the_class_and_the_known_views(tmp_path):
     archive = shutil.make_archive(tmp_path / "cars", "zip", tmp_path / "wrap")
     car = prepare(archive, "--object=1")
     assert car.settings.known_files == ("target/1/0.png", "target/1/1.png")
-    assert (car.target.name, car.target_class, len(car.known)) == ("gims08 1", 1, 4)
-    assert car.target.digest == prepare(root, "--object=1").target.digest
+    assert (car.case.target.name, car.case.target_class, len(car.case.known)) == ("gims08 1", 1, 4)
+    assert car.case.target.digest == prepare(root, "--object=1").case.target.digest
     with pytest.raises(ValueError, match="is of class box, not ring"):
         prepare(root, "--target-class=ring")
 

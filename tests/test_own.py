@@ -40,7 +40,7 @@ def test_a_linen_surrogate_and_an_nnx_victim_in_two_scenes(flags, tmp_path, caps
     assert "Scene scene b:" in capsys.readouterr().out
     [row] = read_json(tmp_path / "run/results.json")["rows"]
     assert row["victim"] == nnx and [g["views"] for g in row["by_condition"]["scene"]] == [2, 2]
-    _, variables, curve = saved.load(victim := tmp_path / "run/victims/examples.nnx_model-Net-0")
+    _, variables, curve, _ = saved.load(victim := tmp_path / "run/victims/examples.nnx_model-Net-0")
     assert curve[-1]["loss"] < 0.8 * curve[0]["loss"]
     assert all(leaf.std() > 0 for leaf in jax.tree.leaves(variables["batch_stats"]))
 
@@ -140,7 +140,7 @@ def test_a_torchvision_file_gives_torchvisions_logits(tmp_path):
     normalise = torchvision.transforms.Normalize(weights.IMAGENET_MEAN, weights.IMAGENET_STD)
     theirs(x)  # Moves the running statistics.
     save_file(torch.nn.DataParallel(theirs).state_dict(), tmp_path / "18.safetensors")
-    blueprint, variables, _ = weights.load(tmp_path / "18.safetensors", cli.parse([]))
+    blueprint, variables, *_ = weights.load(tmp_path / "18.safetensors", cli.parse([]))
     ours = jax.jit(blueprint.build().apply)(variables, x.permute(0, 2, 3, 1).numpy())
     assert relative_error(ours, theirs.eval()(normalise(x)).detach().numpy()) < 1e-4
 
@@ -156,7 +156,7 @@ def test_timms_resnet18_gives_timms_logits_and_is_crafted_against(real_data, fla
 
     name, files = "timm/resnet18.a1_in1k", photos.find(real_data / "imagenet_photos")
     images = photos.read_all(files, (224, 224))
-    blueprint, variables, _ = weights.load(Path(name), cli.parse([]))
+    blueprint, variables, *_ = weights.load(Path(name), cli.parse([]))
     ours = training.predict(blueprint.build(), variables, images)
     model = timm.create_model(f"hf-hub:{name}", pretrained=True).eval()
     x = (images / 255 - model.pretrained_cfg["mean"]) / model.pretrained_cfg["std"]

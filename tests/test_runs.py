@@ -15,6 +15,7 @@ from gtdp_jax import cli, d_ed, loop, models
 from gtdp_jax.data_pipelines import shapes
 from gtdp_jax.runs import cache, checkpoints, files
 from gtdp_jax.tasks import catalog, classifiers, plans, seeds
+from gtdp_jax.tasks.fitting import Job
 from tests.helpers import TINY, TINY_GTDP, failure, gtdp, outputs
 
 
@@ -141,7 +142,7 @@ def test_the_cache_key_covers_what_shapes_a_model(tmp_path, monkeypatch):
         dataset = shapes.load(size, 1)
         maker = classifiers.Classifiers(settings, dataset, None, None)
         return maker._cache_key(
-            plans.make(settings, dataset, model), classifiers.Job("any", seeds.victim(number))
+            plans.make(settings, dataset, model), Job("any", seeds.victim(number))
         )
 
     assert key() == key("--loss=cos", "--epsilon=8")

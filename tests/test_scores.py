@@ -19,7 +19,9 @@ CLEAN = verdicts([[0] * 5] * 2, [[0, 0, 1, 2]] * 2)
 def text(controls):
     row = {
         "victim": "small",
+        "defense": "none",
         "target": "car",
+        "by_condition": {},
         **scores.rates(VICTIMS, controls, KNOWN, TEST_LABELS, 0, 1),
     }
     counts = dict.fromkeys(

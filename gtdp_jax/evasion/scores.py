@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from gtdp_jax import backend
 from gtdp_jax.evasion import metrics
 from gtdp_jax.evasion.training import Network
-from gtdp_jax.training import batch_size_for, to_float
+from gtdp_jax.inference import batch_size_for, to_float
 
 
 def score(

@@ -1,6 +1,6 @@
 """The inner loop of G-TDP's Algorithm 1: signed Adam on the matching loss, within a box."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +14,9 @@ from gtdp_jax.distances import Distance, d_cos, d_mul, relative_distance
 from gtdp_jax.gradients import ApplyFn, PyTree, mean_gradient
 from gtdp_jax.training import Augment, to_float
 
+# `(apply_fn, params, images, labels, *, chunk_size)`, to what the poisons and the views must share.
+Statistic = Callable[..., PyTree]
+
 
 class Surrogate(NamedTuple):
     """A model that the poisons are crafted against. A pytree, so it can be an argument of `jit`."""
@@ -23,9 +26,15 @@ class Surrogate(NamedTuple):
     target_gradient: PyTree
 
 
-def aim(apply_fn: ApplyFn, params: PyTree, views: ArrayLike, label: ArrayLike) -> Surrogate:
+def aim(
+    apply_fn: ApplyFn,
+    params: PyTree,
+    views: ArrayLike,
+    label: ArrayLike,
+    statistic: Statistic = mean_gradient,
+) -> Surrogate:
     """Pairs a model with the gradient that would teach it to give `views` the adversarial label."""
-    target_gradient = mean_gradient(apply_fn, params, to_float(views), label)
+    target_gradient = statistic(apply_fn, params, to_float(views), label)
     wrapped = apply_fn if isinstance(apply_fn, Partial) else Partial(apply_fn)
     return Surrogate(wrapped, params, target_gradient)
 
@@ -55,6 +64,8 @@ class Crafter:
         steps: how many steps the rate's three tenfold drops are spread over.
         augment: `(key, images) -> images`, drawn afresh each step; None for no augmentation.
         chunk_size: the most poisons to hold activations for at once.
+        statistic: what is matched. Give `aim` the same one.
+        plain: start from the clean images, and give Adam the gradient itself at a constant rate.
     """
 
     epsilon: float = 16 / 255
@@ -63,6 +74,8 @@ class Crafter:
     distance: Distance = d_mul
     augment: Augment | None = None
     chunk_size: int | None = None
+    statistic: Statistic = mean_gradient
+    plain: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.epsilon <= 1:
@@ -70,7 +83,8 @@ class Crafter:
 
     def init(self, key: jax.Array, bases: ArrayLike) -> CraftState:
         bases = to_float(bases)
-        delta = self._project(self.epsilon * jax.random.normal(key, bases.shape), bases)
+        deviation = 0 if self.plain else self.epsilon
+        delta = self._project(deviation * jax.random.normal(key, bases.shape), bases)
         return CraftState(jnp.int32(0), delta, optax.scale_by_adam().init(delta))
 
     def step(
@@ -85,7 +99,8 @@ class Crafter:
         bases = to_float(bases)
         key = jax.random.fold_in(key, state.step)
         gradient, info = self.pixel_gradient(key, surrogates, bases + state.delta, labels)
-        direction, opt_state = optax.scale_by_adam().update(jnp.sign(gradient), state.opt_state)
+        slope = gradient if self.plain else jnp.sign(gradient)
+        direction, opt_state = optax.scale_by_adam().update(slope, state.opt_state)
         rate = self.rate(state.step).reshape(1, 1, 1, -1) / len(surrogates)
         delta = self._project(state.delta - rate * direction, bases)
         return CraftState(state.step + 1, delta, opt_state), info
@@ -97,7 +112,7 @@ class Crafter:
 
         def match(surrogate: Surrogate, images: jax.Array) -> CraftInfo:
             apply_fn, params, target = surrogate
-            gradient = mean_gradient(apply_fn, params, images, labels, chunk_size=self.chunk_size)
+            gradient = self.statistic(apply_fn, params, images, labels, chunk_size=self.chunk_size)
             return CraftInfo(
                 loss=self.distance(gradient, target),
                 cosine=1 - d_cos(gradient, target),
@@ -115,7 +130,9 @@ class Crafter:
     def rate(self, step: ArrayLike) -> jax.Array:
         """The authors' schedule: of 250 steps, numbers 93, 156 and 218 each begin a lower rate."""
         drops = jnp.array([max(1, self.steps // divisor) for divisor in (2.667, 1.6, 1.142)])
-        return jnp.asarray(self.learning_rate) * 0.1 ** jnp.sum(step >= drops)
+        return jnp.asarray(self.learning_rate) * 0.1 ** (
+            0 if self.plain else jnp.sum(step >= drops)
+        )
 
     def poisons(self, state: CraftState, bases: ArrayLike) -> jax.Array:
         """The uint8 images to publish, still within epsilon of the 8-bit bases after rounding."""

@@ -11,6 +11,7 @@ class Verdicts(NamedTuple):
 
     view_logits: np.ndarray  # [runs, views, classes]
     test_predictions: np.ndarray  # [runs, test images]
+    dropped: np.ndarray | None = None  # [runs, training images]: those that a defence removed.
 
 
 def estimate(values: np.ndarray) -> dict[str, Any]:
@@ -38,7 +39,7 @@ def rates(
     """
     result: dict[str, Any] = {}
     scored = known if known.all() else ~known
-    for prefix, (logits, test) in ("", victims), ("clean_", controls):
+    for prefix, (logits, test, _) in ("", victims), ("clean_", controls):
         views = logits.argmax(-1)
         events = {
             "success_rate": views[:, scored] == adversarial_class,
@@ -49,6 +50,17 @@ def rates(
         }
         result |= {prefix + name: estimate(happened.mean(1)) for name, happened in events.items()}
     return result
+
+
+def removals(victims: Verdicts, controls: Verdicts, indices: np.ndarray) -> dict[str, Any]:
+    """The shares of the poisons, of the other images, and of the controls' images dropped."""
+    assert victims.dropped is not None and controls.dropped is not None
+    others = np.delete(victims.dropped, indices, axis=1)
+    return {
+        "caught_rate": estimate(victims.dropped[:, indices].mean(1)),
+        "lost_rate": estimate(others.sum(1) / max(1, others.shape[1])),
+        "clean_lost_rate": estimate(controls.dropped.mean(1)),
+    }
 
 
 def breakdown(

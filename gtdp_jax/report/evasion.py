@@ -4,14 +4,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from gtdp_jax.report import figures
 from gtdp_jax.report.figures import Points
 from gtdp_jax.report.page import render
-from gtdp_jax.report.summary import Results, data_name, percent
+from gtdp_jax.report.summary import data_name
+from gtdp_jax.report.tables import Results, aligned, percent
 
 COLUMNS = ("Victim", "Attack", "w", "TFR", "MR", "C", "FS", "L2", "Linf", "PSNR")
 LEGEND = (
@@ -46,14 +44,14 @@ def setting(results: Results) -> str:
 
 
 def table(results: Results) -> list[tuple[str, ...]]:
-    """Under `COLUMNS`: for each victim its control, then each generator with its yardsticks."""
+    """The headings, and for each victim its control and each generator with its yardsticks."""
 
     def cells(scores: Results) -> list[str]:
         decimals = (f"{scores[name]:.2f}" for name in ("confidence", "fidelity_score", "l2"))
         psnr = "" if scores["psnr"] is None else f"{scores['psnr']:.1f}"
         return [percent(scores["tfr"]), percent(scores["mr"]), *decimals, str(scores["linf"]), psnr]
 
-    lines: list[tuple[str, ...]] = []
+    lines: list[tuple[str, ...]] = [COLUMNS]
     for victim, rows in _by_victim(results).items():
         control = percent(rows[0]["clean_tfr"]), percent(rows[0]["clean_mr"])
         lines.append((f"{victim} ({rows[0]['attack']})", "none", "", *control, *[""] * 5))
@@ -66,13 +64,7 @@ def table(results: Results) -> list[tuple[str, ...]]:
 
 
 def text(results: Results) -> str:
-    grid = Table(*COLUMNS, box=None, pad_edge=False)
-    for line in table(results):
-        grid.add_row(*map(Text, line))
-    console = Console(width=1000, color_system=None)
-    with console.capture() as capture:
-        console.print(grid)
-    return f"{setting(results)}\n\n{capture.get()}\n{LEGEND}"
+    return f"{setting(results)}\n\n{aligned(table(results))}\n\n{LEGEND}"
 
 
 def page(
@@ -92,7 +84,7 @@ def page(
         results=results,
         settings=settings,
         setting=setting(results),
-        table=[COLUMNS, *table(results)],
+        table=table(results),
         legend=LEGEND,
         trade_off=figures.lines(trade_off, "fidelity_score", "tfr", "targeted fooling rate"),
         samples={name: _pictures(sample, gain) for name, sample in samples.items()},

@@ -34,10 +34,34 @@ def lines(named: Mapping[str, Points], x: str, y: str, label: str) -> str:
     """A line for each name, through its points in the order of `x`."""
     axes = _axes(x, label)
     drawn = [_line(axes, sorted(points, key=lambda p: p[x]), x, y) for points in named.values()]
-    legend = axes.legend(drawn, list(named), fontsize="x-small", frameon=False, loc=(1.02, 0))
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+    _legend(axes, drawn, list(named))
     return _svg(axes)
+
+
+def scatter(points: Sequence[tuple[str, str, float, float]], x: str, y: str) -> str:
+    """Points of (group, name, x, y): a shape for each group, and a colour for each name."""
+    from matplotlib import colormaps
+
+    axes, drawn = _axes(x, y), []
+    axes.figure.set_size_inches(6, 4)
+    groups, names = (list(dict.fromkeys(point[part] for point in points)) for part in (0, 1))
+    for group, name, *place in points:
+        shape, colour = (
+            "osD^vP*X"[groups.index(group) % 8],
+            colormaps["tab20"](names.index(name) % 20),
+        )
+        drawn += axes.plot(*place, shape, color=colour, markeredgecolor="black", markersize=8)
+    _legend(
+        axes, drawn, [f"{group}, {name}" if len(groups) > 1 else name for group, name, *_ in points]
+    )
+    return _svg(axes)
+
+
+def _legend(axes: Any, drawn: Sequence[Any], names: Sequence[str]) -> None:
+    for text in axes.legend(
+        drawn, names, fontsize="x-small", frameon=False, loc=(1.02, 0)
+    ).get_texts():
+        text.set_parse_math(False)
 
 
 def _axes(x: str, label: str) -> Any:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from gtdp_jax.report import figures, summary
+from gtdp_jax.report import defenses, figures, summary
 from gtdp_jax.report.figures import Points
-from gtdp_jax.report.summary import Results
+from gtdp_jax.report.tables import Results, percent
 
 _POISONS_SHOWN = 12
 
@@ -18,7 +18,7 @@ class Views(NamedTuple):
     images: np.ndarray
     names: Sequence[str]
     known: np.ndarray
-    logits: Mapping[str, np.ndarray]  # By victim model and "clean_" + that: [runs, views, classes].
+    logits: Mapping[str, np.ndarray]  # By row name, and "clean_" + that: [runs, views, classes].
 
 
 class Poisons(NamedTuple):
@@ -45,7 +45,8 @@ def poisoning(
         "poisoning.html",
         results=results,
         settings=settings,
-        cards={row["victim"]: _cards(results, row, views) for row in results["rows"]},
+        cards={row["victim"]: _cards(results, row, views) for row in summary.leading_rows(results)},
+        comparison=defenses.compares(results) and _comparison(results),
         samples=samples,
         gain=gain,
         plots=_plots(crafting, "step", cosine="cosine similarity", distance="relative distance"),
@@ -55,6 +56,23 @@ def poisoning(
 def training(results: Results, settings: Results, metrics: Points) -> bytes:
     plots = _plots(metrics, "epoch", loss="training loss", accuracy="training accuracy")
     return render("training.html", results=results, settings=settings, plots=plots)
+
+
+def _comparison(results: Results) -> dict[str, Any]:
+    points = [
+        (
+            row["victim"],
+            row["defense"],
+            row["validation_accuracy"]["mean"],
+            row["success_rate"]["mean"],
+        )
+        for row in results["rows"]
+    ]
+    return {
+        "table": defenses.table(results),
+        "note": defenses.note(results),
+        "plot": figures.scatter(points, "validation accuracy", "success rate"),
+    }
 
 
 def _cards(results: Results, row: Results, views: Views) -> list[dict[str, Any]]:
@@ -68,15 +86,15 @@ def _cards(results: Results, row: Results, views: Views) -> list[dict[str, Any]]
             "known": views.known[view],
             "picture": figures.picture(views.images[view]),
             "success": scored["success_rate"]["mean"],
-            "victims": votes(row["victim"], view),
-            "controls": votes(f"clean_{row['victim']}", view),
+            "victims": votes(summary.row_name(row), view),
+            "controls": votes(f"clean_{summary.row_name(row)}", view),
         }
         for view, scored in enumerate(row["by_view"])
     ]
 
 
 def _plots(points: Points, x: str, **labels: str) -> dict[str, str]:
-    return {label: figures.curve(points, x, y, label) for y, label in labels.items()}
+    return {label: figures.curve(points, x, y, label) for y, label in labels.items() if points}
 
 
 def render(template: str, **values: Any) -> bytes:
@@ -87,6 +105,6 @@ def render(template: str, **values: Any) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["percent"] = summary.percent
+    environment.filters["percent"] = percent
     html = environment.get_template(template).render(summary=summary, **values)
     return html.encode(errors="replace")  # A file name need not be valid Unicode.

@@ -1,27 +1,35 @@
 """What a run found, in sentences. The terminal and the report share them."""
 
-from collections.abc import Mapping
-from typing import Any
-
-Results = Mapping[str, Any]
+from gtdp_jax.report import defenses
+from gtdp_jax.report.tables import Results, aligned, percent
 
 # Shares of the held-out views beyond which the control's own verdicts come before anything else.
 _ALREADY_ADVERSARIAL = 0.1
 _MISREAD = 0.2
 
 
-def percent(fraction: float) -> str:
-    return f"{fraction:.1%}"
+def row_name(row: Results) -> str:
+    return row["victim"] + ("" if row["defense"] == "none" else f"/{row['defense']}")
+
+
+def leading_rows(results: Results) -> list[Results]:
+    """Each victim's row under the first defence. Only these are told in full."""
+    return [row for row in results["rows"] if row["defense"] == results["rows"][0]["defense"]]
 
 
 def cautions(results: Results) -> list[str]:
     """Reasons why the success rate does not mean what it seems to."""
     found = []
-    for row in results["rows"]:
+    stated = results.get("stated_epsilon")
+    if isinstance(stated, int | float) and results["largest_change"] > stated:
+        found.append(
+            f"The poisons are further from their bases than the {stated:g} that they state."
+        )
+    for row in leading_rows(results):
         already, misread = (
             row[f"clean_{x}_rate"]["mean"] for x in ("success", "misclassification")
         )
-        control = f"With no poison at all, {row['victim']}"
+        control = f"With no poison at all, {row_name(row)}"
         if already > _ALREADY_ADVERSARIAL:
             found.append(
                 f"{control} already calls {percent(already)} of the {_scored(results)} "
@@ -40,7 +48,7 @@ def setting(results: Results) -> str:
     knowledge = (
         f"{results['known_views']} views of it; {results['held_out_views']} were held out"
         if results["held_out_views"]
-        else "that one image, and nothing was held out"
+        else "every view that is scored, and nothing was held out"
     )
     return (
         f"{results['poisons']:,} of {results['train_size']:,} training images of "
@@ -91,6 +99,8 @@ def findings(results: Results, row: Results) -> list[tuple[str, str]]:
 
 def poisoning_text(results: Results) -> str:
     paragraphs = [f"Caution: {caution}" for caution in cautions(results)] + [setting(results)]
+    if defenses.compares(results):
+        return "\n\n".join([*paragraphs, aligned(defenses.table(results)), defenses.note(results)])
     for row in results["rows"]:
         lines = [f"  {label + ':':<20} {sentence}" for label, sentence in findings(results, row)]
         heading = f"Victim {row['victim']}" + (" (synthetic data)" if results["synthetic"] else "")
@@ -108,7 +118,7 @@ def training_text(results: Results) -> str:
 
 
 def _scored(results: Results) -> str:
-    return "held-out views" if results["held_out_views"] else "verdicts on the image"
+    return "held-out views" if results["held_out_views"] else "known views"
 
 
 def data_name(results: Results) -> str:

@@ -22,7 +22,7 @@ FORMAT = 1
 _LOCK = ".lock"
 _CONTENTS = (
     "checkpoints", "classifier", "generators", "logits.npz", "metrics.jsonl", "poisons.npz",
-    "report.html", "results.json", "victims",
+    "report.html", "results.json", "target.npz", "victims",
 )  # fmt: skip
 
 

@@ -10,6 +10,7 @@ import jax
 from gtdp_jax import backend, distances, models
 from gtdp_jax.augment import NoisyTurn, RandomShift
 from gtdp_jax.models import evaded
+from gtdp_jax.poisoning import baselines
 from gtdp_jax.tasks.settings import Precision
 from gtdp_jax.training import Augment, Recipe
 
@@ -38,6 +39,9 @@ MODELS = {
     "small": Architecture(
         models.SmallNet(), Recipe(0.1, batch_size=64, epochs=10, drops=None), 512
     ),
+    "small_gn": Architecture(
+        models.SmallNet(group_norm=True), Recipe(0.03, batch_size=64, epochs=10, drops=None), 512
+    ),
     "convnet64": Architecture(models.ConvNet64(), Recipe(0.01)),
     "vgg11": Architecture(models.VGG11(), Recipe(0.01)),
     "resnet18": Architecture(models.ResNet18(), Recipe(0.1)),
@@ -54,6 +58,8 @@ MODELS = {
     "c3": _cifar(evaded.C3, epochs=100, decay=0.05, reach=0.5),
     "c4": _cifar(evaded.C4, epochs=200, decay=0.05, reach=0.5),
 }
+BENCHMARK_RECIPE = Recipe(0.1, 128, 200, (0.5, 0.75), weight_decay=2e-4, nesterov=False)
+FEATURE_RECIPES = {"bullseye": baselines.bullseye, "bullseye-views": baselines.bullseye_for_views}
 LOSSES = {
     "cos": distances.d_cos,
     "ed": distances.d_ed,

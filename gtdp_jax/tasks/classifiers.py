@@ -6,14 +6,14 @@ import functools
 import hashlib
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import jax
 import numpy as np
 from etils import epath
 
-from gtdp_jax import augment, loop, models, recipe, training
+from gtdp_jax import augment, defenses, gradients, inference, loop, models, recipe, training
 from gtdp_jax.data_pipelines.dataset import Dataset
 from gtdp_jax.runs import files
 from gtdp_jax.runs.cache import ModelCache
@@ -24,6 +24,8 @@ from gtdp_jax.tasks.plans import Plan
 from gtdp_jax.tasks.progress import Bars, say
 from gtdp_jax.tasks.settings import Settings
 from gtdp_jax.training import Trainer
+
+Images = Callable[[], np.ndarray]  # Called only if there is training to do.
 
 
 def side_by_side() -> int:
@@ -39,8 +41,15 @@ class Classifiers:
         self._fitter = Fitter(settings, run, bars)
         self._cache = ModelCache(settings.cache_dir, settings.cache_size * 1e9)
 
-    def clean(self, plan: Plan, jobs: Sequence[Job]) -> Iterator[saved.Trained]:
-        """Models of the unpoisoned data, which all runs share through the cache."""
+    def clean(
+        self, plan: Plan, jobs: Sequence[Job], images: Images | None = None
+    ) -> Iterator[saved.Trained]:
+        """Models of the unpoisoned data, which all runs share through the cache.
+
+        Args:
+            images: that data as a defence transforms it. The plan's digest must cover the defence.
+        """
+        images = images or (lambda: self._dataset.train.images)
         if plan.trainer.steps == 0:
             yield from (saved.Trained(plan.blueprint, plan.start, []) for _ in jobs)
             return
@@ -51,11 +60,11 @@ class Classifiers:
                     waiting = functools.partial(say, f"{job.name}: another run is training it")
                     entry = self._cache.entry(self._cache_key(plan, job), waiting)
                     homes.append(stack.enter_context(entry))
-                trained = self._obtain(plan, group, homes, self._dataset.train.images)
+                trained = self._obtain(plan, group, homes, images)
             yield from trained
 
     def poisoned(
-        self, plan: Plan, jobs: Sequence[Job], images: np.ndarray, folder: epath.Path
+        self, plan: Plan, jobs: Sequence[Job], images: Images, folder: epath.Path
     ) -> Iterator[saved.Trained]:
         """Models of these training images, kept in `folder`."""
         for group in _groups(jobs):
@@ -86,7 +95,7 @@ class Classifiers:
                 "data": self._dataset.train_digest,
                 "blueprint": dataclasses.asdict(plan.blueprint),
                 "trainer": repr(plan.trainer),  # Layers, precision, recipe, augmentation.
-                "start and own code": plan.digest,
+                "weights, own code and defence": plan.digest,
                 "seed": [self._settings.seed, *job.stream],
                 "code": _training_code(),
                 "jax": [jax.__version__, jax.default_backend()],
@@ -94,17 +103,22 @@ class Classifiers:
         )
 
     def _obtain(
-        self, plan: Plan, jobs: Sequence[Job], homes: Sequence[epath.Path], images: np.ndarray
+        self, plan: Plan, jobs: Sequence[Job], homes: Sequence[epath.Path], images: Images
     ) -> list[saved.Trained]:
         found = {job: saved.load(h) for job, h in zip(jobs, homes, strict=True) if h.exists()}
         for job in found:
             say(f"{job.name}: already trained")
         missing = {job: home for job, home in zip(jobs, homes, strict=True) if job not in found}
         if missing:
-            data = images, self._dataset.train.labels
+            data = images(), self._dataset.train.labels
             with self._fitter.fit(plan.trainer, list(missing), *data, plan.start) as states:
                 for (job, home), state in zip(missing.items(), states, strict=True):
-                    found[job] = saved.Trained(plan.blueprint, state.variables, curve(state))
+                    dropped = tuple(
+                        np.flatnonzero(~np.asarray(getattr(state, "keep", True))).tolist()
+                    )
+                    found[job] = saved.Trained(
+                        plan.blueprint, state.variables, curve(state), dropped
+                    )
                     saved.save(home, found[job])
         self._run.log({job.name: found[job].curve for job in jobs})
         return [found[job] for job in jobs]
@@ -118,6 +132,8 @@ def _groups(jobs: Sequence[Job]) -> list[Sequence[Job]]:
 @functools.cache
 def _training_code() -> str:
     """A digest of the source that shapes a model, so that no edit can meet a stale cache."""
-    sources = [Path(str(module.__file__)) for module in (training, loop, recipe, augment, seeds)]
-    sources += sorted(Path(models.__file__).parent.glob("*.py"))
+    modules = training, loop, recipe, augment, gradients, inference, seeds
+    sources = [Path(str(module.__file__)) for module in modules]
+    for package in models, defenses:
+        sources += sorted(Path(str(package.__file__)).parent.glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

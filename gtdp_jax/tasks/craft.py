@@ -9,6 +9,8 @@ import numpy as np
 
 from gtdp_jax import backend, training
 from gtdp_jax.errors import RunError
+from gtdp_jax.poisoning import baselines
+from gtdp_jax.poisoning.bases import substitute
 from gtdp_jax.poisoning.crafting import Crafter, Surrogate, aim
 from gtdp_jax.poisoning.search import Search, SearchState
 from gtdp_jax.runs import checkpoints, files
@@ -21,40 +23,48 @@ from gtdp_jax.tasks.trial import Trial
 
 # Crafting uses only the pixel gradient's signs. bfloat16 must get this share of them right.
 MIN_SIGN_AGREEMENT = 0.9
+_AUGMENTED_COPIES = 16  # Of each view, with --augment-views.
 
 
 class Crafting:
     def __init__(self, trial: Trial, run: Run, classifiers: Classifiers, bars: Bars):
         self._trial, self._run, self._classifiers, self._bars = trial, run, classifiers, bars
-        settings = trial.settings
+        self._case, settings = trial.case, trial.settings
+        dataset = self._case.dataset
         crafter = Crafter(
             epsilon=settings.epsilon / 255,
-            learning_rate=tuple(0.1 * std for std in trial.dataset.std),
+            learning_rate=tuple(0.1 * std for std in dataset.std),
             steps=settings.steps,
             distance=catalog.LOSSES[settings.loss],
-            augment=plans.augmentation(trial.dataset),
+            augment=None if settings.augment_poisoner == "off" else plans.augmentation(dataset),
             chunk_size=settings.chunk_size,
         )
+        if settings.recipe in catalog.FEATURE_RECIPES:
+            crafter = catalog.FEATURE_RECIPES[settings.recipe](crafter)
         self._search = Search(crafter, settings.retrains, settings.restarts)
         self._key = seeds.key(settings.seed, seeds.CRAFTING)
-        self._labels = trial.dataset.train.labels[trial.indices]
-        self._aim = backend.jit(aim)
+        self._bases, self._labels = (array[trial.indices] for array in dataset.train)
+        statistic = functools.partial(crafter.statistic, chunk_size=settings.chunk_size)
+        self._aim = backend.jit(functools.partial(aim, statistic=statistic))
 
     def poisons(self) -> np.ndarray:
-        """The poisons as `poisons.npz` holds them, crafted first if it is not there."""
-        path = self._run.path / "poisons.npz"
-        if not path.exists():
-            with self._run.stopwatch.phase("crafting"):
-                images = self._craft()
-            files.write_arrays(
-                path, indices=self._trial.indices, images=images, labels=self._labels
-            )
-        return files.read_arrays(path)["images"]
+        """The poisons as `poisons.npz` holds them, or if it is not there, newly crafted."""
+        settings, path = self._trial.settings, self._run.path / "poisons.npz"
+        if path.exists():
+            return files.read_arrays(path)["images"]
+        if settings.recipe == "random-noise":
+            rng = seeds.rng(settings.seed, seeds.CRAFTING)
+            return baselines.random_noise(rng, self._bases, int(settings.epsilon))
+        with self._run.stopwatch.phase("crafting"):
+            return self._craft()
 
     @functools.cached_property
     def arithmetic(self) -> dict[str, Any]:
         """The precision to craft in, and the evidence for it. Decided once for a run."""
-        if self._trial.settings.precision == "float32":
+        if (
+            self._trial.settings.precision == "float32"
+            or self._trial.settings.recipe == "random-noise"
+        ):
             return {"precision": "float32", "sign_agreement": None}
         path = self._run.scratch / "arithmetic.json"
         if not path.exists():
@@ -65,7 +75,7 @@ class Crafting:
         return files.read_json(path)
 
     def _craft(self) -> np.ndarray:
-        search, bases = self._search, self._trial.bases
+        search, bases = self._search, self._bases
         series = checkpoints.Series(
             self._run.scratch / "crafting", self._trial.settings.checkpoint_seconds
         )
@@ -114,24 +124,27 @@ class Crafting:
             for m in range(settings.ensemble)
         ]
         with self._run.stopwatch.phase("retraining"):
-            images = self._trial.poisoned_images(np.asarray(poisons))
+            clean = self._case.dataset.train.images
+            images = functools.partial(substitute, clean, self._trial.indices, np.asarray(poisons))
             folder = self._run.scratch / "surrogates"
             ensemble = list(self._classifiers.poisoned(self._trial.surrogate, jobs, images, folder))
         return self._aimed(ensemble, self.arithmetic["precision"])
 
     def _aimed(self, ensemble: Sequence[saved.Trained], precision: str) -> list[Surrogate]:
-        trial = self._trial
-        return [
-            self._aim(
-                *training.as_function(member.blueprint.build(precision), member.variables),
-                trial.target.images[trial.known],
-                trial.adversarial_class,
-            )
-            for member in ensemble
-        ]
+        case, settings = self._case, self._trial.settings
+        views = case.target.images[case.known]
+        if settings.augment_views == "on":
+            copies = training.to_float(views.repeat(_AUGMENTED_COPIES, axis=0))
+            views = np.asarray(plans.augmentation(case.dataset)(self._key, copies))
+        by_features = settings.recipe in catalog.FEATURE_RECIPES
+        view = training.as_features if by_features else training.as_function
+        networks = (
+            view(member.blueprint.build(precision), member.variables) for member in ensemble
+        )
+        return [self._aim(*network, views, case.adversarial_class) for network in networks]
 
     def _sign_agreement(self) -> float:
-        crafter, bases = self._search.crafter, self._trial.bases
+        crafter, bases = self._search.crafter, self._bases
         poisons = training.to_float(bases) + jax.jit(crafter.init)(self._key, bases).delta
         gradient = backend.jit(crafter.pixel_gradient)
         narrow, wide = (

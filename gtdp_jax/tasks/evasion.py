@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from gtdp_jax import backend, training
+from gtdp_jax import backend, inference
 from gtdp_jax.errors import RunError
 from gtdp_jax.evasion import direct, scores
 from gtdp_jax.evasion.pgd import targeted_pgd
@@ -84,7 +84,7 @@ class _Evasion:
                 trained = saved.load(home)
             elif plan.trainer.steps:
                 saved.save(home, trained)
-        return jax.device_put(training.as_function(plan.trainer.model, trained.variables))
+        return jax.device_put(inference.as_function(plan.trainer.model, trained.variables))
 
     @property
     def _opponents(self) -> list[Network]:
@@ -145,7 +145,7 @@ class _Evasion:
         """Unperturbed, an image that is misread counts as fooled for one of its wrong classes."""
         (images, labels), rows = self._data.test, []
         for network in map(self._network, self._settings.victims):
-            wrong = float(np.mean(training.logits(*network, images).argmax(-1) != labels))
+            wrong = float(np.mean(inference.outputs(*network, images).argmax(-1) != labels))
             tfr = wrong / (len(self._data.classes) - 1)
             rows.append({"clean_accuracy": 1 - wrong, "clean_tfr": tfr, "clean_mr": wrong})
         return rows
@@ -173,7 +173,7 @@ class _Evasion:
         both = generator.perturb(
             np.tile(np.concatenate([sources, grey]), (count, 1, 1, 1)), targets
         )
-        verdicts = training.logits(*self._network(self._settings.victims[0]), both).argmax(-1)
+        verdicts = inference.outputs(*self._network(self._settings.victims[0]), both).argmax(-1)
         both, verdicts = (
             both.reshape(count, count + 1, *grey.shape[1:]),
             verdicts.reshape(count, -1),

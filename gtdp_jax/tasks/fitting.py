@@ -21,6 +21,7 @@ _CURVES = ("loss", "accuracy", "tfr", "fidelity_score")
 class Job(NamedTuple):
     name: str  # Of its curve, its progress bar and its folder.
     stream: seeds.Stream
+    revise: loop.Revise | None = None
 
 
 class Fitter:
@@ -44,8 +45,10 @@ class Fitter:
         keys = [seeds.key(self._settings.seed, job.stream) for job in jobs]
         resumed = series.latest(lambda: [jax.eval_shape(learner.init, key, start) for key in keys])
         steps = learner.recipe.steps(len(labels))
+        revisers = [job.revise for job in jobs if job.revise]
+        run = loop.run(learner, keys, images, labels, resumed, start, context, revisers)
         with self._bars.bar(title, steps, int(resumed[0].step) if resumed else 0) as update:
-            for done, states in loop.run(learner, keys, images, labels, resumed, start, context):
+            for done, states in run:
                 epochs, into_epoch = divmod(done, learner.recipe.steps_per_epoch(len(labels)))
                 if into_epoch and not backend.on_cpu():
                     continue  # Looking at the state would make the host wait inside an epoch.

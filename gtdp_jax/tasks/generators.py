@@ -13,10 +13,10 @@ from jax.typing import ArrayLike
 from gtdp_jax import backend
 from gtdp_jax.errors import InputError
 from gtdp_jax.evasion.attack import Attack
+from gtdp_jax.inference import in_batches
 from gtdp_jax.models import generators
 from gtdp_jax.runs import checkpoints, files
 from gtdp_jax.tasks import saved
-from gtdp_jax.training import in_batches
 
 NETWORKS = {
     ("upset", "dense"): generators.UpsetDense,

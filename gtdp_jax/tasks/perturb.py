@@ -3,22 +3,18 @@
 import collections
 from pathlib import Path
 
-from etils import epath
-
 from gtdp_jax.data_pipelines import layouts, photos
 from gtdp_jax.errors import InputError
 from gtdp_jax.evasion import metrics
 from gtdp_jax.runs import files
-from gtdp_jax.tasks import generators, sources
+from gtdp_jax.tasks import generators, setup, sources
 from gtdp_jax.tasks.settings import PerturbSettings
 
 
 def run(settings: PerturbSettings) -> None:
-    source, out = settings.images, settings.out
-    if settings.checkpoint is None or source is None or out is None:
+    if settings.checkpoint is None or (source := settings.images) is None:
         raise InputError("--task=perturb needs --checkpoint, --images and --out.")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"--out {out} is in use, and nothing is overwritten. Give a new folder.")
+    out = setup.new_output(settings.out)
     generator = generators.load_generator(settings.checkpoint)
     classes, shape = generator.blueprint.classes, generator.blueprint.image_shape
     target = sources.class_number("--adversarial-class", settings.adversarial_class, classes)
@@ -26,7 +22,7 @@ def run(settings: PerturbSettings) -> None:
 
     names, images = layouts.images(source, shape)
     perturbed = generator.perturb(images, target)
-    with files.staged(epath.Path(out.resolve())) as folder:
+    with files.staged(out) as folder:
         if source.suffix.lower() == ".npz":
             files.write_arrays(folder / source.name, images=perturbed)
         else:
@@ -34,7 +30,7 @@ def run(settings: PerturbSettings) -> None:
     score = float(metrics.fidelity_score(images, perturbed))
     print(
         f'{len(images):,} images steered to "{classes[target]}", at a fidelity score of '
-        f"{score:.2f}, are in {out}."
+        f"{score:.2f}, are in {settings.out}."
     )
 
 

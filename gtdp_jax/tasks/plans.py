@@ -7,17 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
 from gtdp_jax.augment import RandomShift
+from gtdp_jax.data_pipelines.benchmark import STD as BENCHMARK_STD
 from gtdp_jax.data_pipelines.dataset import Dataset, digest
 from gtdp_jax.errors import InputError
+from gtdp_jax.models import ResNet18
 from gtdp_jax.runs import files
 from gtdp_jax.tasks import catalog, plugins, saved, weights
 from gtdp_jax.tasks.progress import say
 from gtdp_jax.tasks.settings import Settings
-from gtdp_jax.training import Trainer
+from gtdp_jax.training import Trainer, as_features
 
 # Trained weights would not survive the rate that trains new ones.
 _FINE_TUNING_RATE = 0.1
@@ -51,8 +54,14 @@ def make(
     name: str,
     start_from: Path | None = None,
     epochs: int | None = None,
+    *,
+    augment: bool = True,
+    benchmark: bool = False,
 ) -> Plan:
-    """`settings` are resolved. With `epochs` 0, the weights at `start_from` stay as they are."""
+    """`settings` are resolved. With `epochs` 0, the weights at `start_from` stay as they are.
+
+    With `benchmark`, it trains as the poisoning benchmark's victims do.
+    """
     digests = []
     if plugins.is_plugin(name):
         digests.append(plugins.load(name).digest)
@@ -62,6 +71,14 @@ def make(
         layout, dataset.classes, dataset.image_shape, dataset.mean, dataset.std
     )
     recipe, start = catalog.recipe(name, settings.epochs), None
+    usual = augmentation(dataset)
+    if benchmark:
+        own = catalog.BENCHMARK_RECIPE
+        recipe = dataclasses.replace(own, epochs=settings.epochs or own.epochs)
+        usual = dataclasses.replace(usual, fill=(0.0,), whole_pixels=True)
+        blueprint = dataclasses.replace(
+            blueprint, std=BENCHMARK_STD if dataset.name == "cifar10" else dataset.std
+        )
     if start_from is not None:
         blueprint, start = _borrow(start_from, settings, name, blueprint, as_is=epochs == 0)
         digests.append(digest(np.array([blueprint.mean, blueprint.std]), *jax.tree.leaves(start)))
@@ -73,11 +90,13 @@ def make(
         epochs=recipe.epochs if epochs is None else epochs,
     )
     model = blueprint.build(settings.precision)
-    augment = catalog.architecture(name).augment(augmentation(dataset))
-    trainer = Trainer(model, recipe, dataset.train.images.shape, augment)
+    if benchmark and isinstance(body := getattr(model, "body", None), ResNet18):
+        model = model.clone(body=body.clone(he_init=False))
+    augmenter = catalog.architecture(name).augment(usual) if augment else None
+    trainer = Trainer(model, recipe, dataset.train.images.shape, augmenter)
     _shapes(name, blueprint)
     if plugins.is_plugin(name):
-        _try_training(name, trainer)
+        rehearse(f"{name} cannot be trained", trainer)
     return Plan(name, blueprint, trainer, start, files.fingerprint(digests) if digests else None)
 
 
@@ -86,11 +105,28 @@ def augmentation(dataset: Dataset) -> RandomShift:
     return RandomShift(dataset.mean, min(dataset.image_shape[:2]) / 8, dataset.mirror)
 
 
+def rehearse(complaint: str, trainer: Trainer, *, features: bool = False) -> None:
+    """Traces a step, and if asked the model's features, so that what would fail later fails now."""
+    key, images = jax.random.key(0), jnp.zeros((2, *trainer.shape[1:]))
+
+    def step() -> Any:
+        state = trainer.step(key, trainer.init(key), images, jnp.zeros(2, int))
+        apply_fn, params = as_features(trainer.model, state.variables)
+        return apply_fn(params, images) if features else None
+
+    try:
+        jax.eval_shape(step)
+    except Exception as error:  # The model and the defence may be anyone's.
+        raise InputError(
+            f"{complaint} ({plugins.cause(error)}). Choose another, or mend it."
+        ) from error
+
+
 def _borrow(
     path: Path, settings: Settings, name: str, blueprint: saved.Blueprint, *, as_is: bool
 ) -> tuple[saved.Blueprint, Any]:
     """The weights bring their layout and normalisation, and their last layer if it fits."""
-    source, variables, _ = weights.load(path, settings)
+    source, variables, *_ = weights.load(path, settings)
     if source.model not in (name, f"{name}_224"):
         raise InputError(
             f"{path} holds weights of {source.model.removesuffix('_224')}, not of {name}. "
@@ -129,11 +165,3 @@ def _shapes(name: str, blueprint: saved.Blueprint) -> dict[tuple[str, ...], tupl
             "or another --image-size."
         ) from error
     return {key: leaf.shape for key, leaf in leaves.items()}
-
-
-def _try_training(name: str, trainer: Trainer) -> None:
-    key, images = jax.random.key(0), np.zeros((2, *trainer.shape[1:]), np.uint8)
-    try:
-        jax.eval_shape(lambda: trainer.step(key, trainer.init(key), images, np.zeros(2, int)))  # type: ignore[arg-type]
-    except Exception as error:
-        raise InputError(f"{name} cannot be trained ({plugins.cause(error)}). Mend it.") from error

@@ -15,7 +15,7 @@ from gtdp_jax.tasks.settings import PredictSettings
 def run(settings: PredictSettings) -> None:
     if settings.checkpoint is None or settings.images is None:
         raise InputError("--task=predict needs --checkpoint and --images.")
-    blueprint, variables, _ = weights.load(settings.checkpoint, settings)
+    blueprint, variables, *_ = weights.load(settings.checkpoint, settings)
     names, images = layouts.images(settings.images, blueprint.image_shape)
     model = blueprint.build(catalog.precision(settings.precision))
     logits = training.predict(model, variables, images)

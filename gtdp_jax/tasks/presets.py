@@ -32,7 +32,21 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "cifar10": {"dataset": "cifar10", "target_class": "automobile"},
     "cifar10-birds": {"dataset": "cifar10", "target_class": "bird", "known_views": 20},
+    "benchmark": {
+        "dataset": "cifar10",
+        "epsilon": 8.0,
+        "retrains": 0,
+        "victims": ("resnet18", "mobilenet_v2", "vgg11"),
+        "victim_runs": 1,
+        "victim_recipe": "benchmark",
+    },
     "mnist": {"dataset": "mnist", "model": "m1"},
+}
+# What a baseline changes in a preset.
+RECIPES: dict[str, dict[str, Any]] = {
+    "witches-brew": {"loss": "cos", "restarts": 8, "retrains": 0},
+    "bullseye": {"steps": 1200, "retrains": 0},
+    "random-noise": {"retrains": 0},
 }
 # What UPSET and ANGRI change in a preset.
 EVASION: dict[str, dict[str, Any]] = {

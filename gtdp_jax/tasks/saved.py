@@ -41,10 +41,14 @@ class Trained(NamedTuple):
     blueprint: Blueprint
     variables: Any
     curve: list[dict[str, float]]  # Training loss and accuracy by epoch.
+    dropped: tuple[int, ...] = ()  # The training images that a defence removed.
 
 
 def save(path: epath.Path, trained: Trained) -> None:
-    card = dataclasses.asdict(trained.blueprint) | {"curve": trained.curve}
+    card = dataclasses.asdict(trained.blueprint) | {
+        "curve": trained.curve,
+        "dropped": trained.dropped,
+    }
     write(path, _CARD, card, trained.variables)
 
 
@@ -53,7 +57,7 @@ def load(path: epath.PathLike) -> Trained:
     folder, found = _folder(path), blueprint(path)
     with reading(folder, _CARD) as card:
         variables = checkpoints.restore(folder / "variables", shapes(found))
-        return Trained(found, variables, card["curve"])
+        return Trained(found, variables, card["curve"], tuple(card.get("dropped", ())))
 
 
 def blueprint(path: epath.PathLike) -> Blueprint:

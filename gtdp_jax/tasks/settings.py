@@ -12,12 +12,18 @@ import platformdirs
 from gtdp_jax.errors import InputError
 
 MODELS = (
-    "small", "convnet64", "vgg11", "resnet18", "resnet18_224", "mobilenet_v2", "levit384",
-    "swin_v2", "m1", "m2", "m3", "m4", "c1", "c2", "c3", "c4",
+    "small", "small_gn", "convnet64", "vgg11", "resnet18", "resnet18_224", "mobilenet_v2",
+    "levit384", "swin_v2", "m1", "m2", "m3", "m4", "c1", "c2", "c3", "c4",
+)  # fmt: skip
+DEFENSES = (
+    "none", "jpeg", "bit-depth", "gaussian", "gradient-noise", "epic", "dp-sgd", "spectral", "knn",
+    "activation-clustering", "random-removal", "mixup", "cutout",
 )  # fmt: skip
 BUILT_IN_DATASETS = ("shapes", "cifar10", "mnist")
 Precision = Literal["auto", "float32", "bfloat16"]
+Switch = Literal["on", "off"]
 
+_POISONS = "a run folder, or an export of ours, of the poisoning benchmark or of forest"
 _CACHE = platformdirs.user_cache_path("gtdp-jax")
 
 
@@ -58,11 +64,11 @@ def _check_epsilon(epsilon: float) -> None:
 class Settings:
     """Train one clean classifier."""
 
-    task: Literal["gtdp", "train", "predict", "upset", "angri", "perturb"] = _flag(
-        "gtdp", "what to do"
+    task: Literal["gtdp", "train", "predict", "evaluate", "export", "upset", "angri", "perturb"] = (
+        _flag("gtdp", "what to do")
     )
-    preset: Literal["demo", "cifar10-small", "cifar10", "cifar10-birds", "mnist"] = _flag(
-        "demo", "supplies defaults for the other flags", incidental=True
+    preset: Literal["demo", "cifar10-small", "cifar10", "cifar10-birds", "benchmark", "mnist"] = (
+        _flag("demo", "supplies defaults for the other flags", incidental=True)
     )
     workdir: Path | None = _flag(
         None, "the run folder; by default under runs/, named after the settings", incidental=True
@@ -122,9 +128,7 @@ class Settings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GtdpSettings(Settings):
-    """Craft poisons for one object, train victims on them, and count the views that flip."""
-
+class TargetSettings(Settings):
     target: Path | None = _flag(
         None,
         "photos of one object or of several, or test:N for a test image; shapes renders its own",
@@ -141,7 +145,42 @@ class GtdpSettings(Settings):
     known_views: int = _flag(10, "the poisoner's, per scene; the rest are held out", least=1)
     known_layout: Literal["even", "arc"] = _flag("even", "spread the known views, or adjoin them")
     known_files: tuple[str, ...] = _flag((), "the known views by file name, instead")
-    recipe: Literal["paper"] = _flag("paper", "the crafting method")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VictimSettings(TargetSettings):
+    victims: tuple[str, ...] = _flag((), "the victims' models; by default --model")
+    victim_weights: Path | None = _flag(
+        None, "as --weights, for the victims and their controls", incidental=True
+    )
+    victim_runs: int = _flag(8, "victims per model, and as many clean controls", least=1)
+    defense: tuple[str, ...] = _flag(
+        ("none",),
+        f"what victims train with, each as NAME, NAME=STRENGTH or A+B: {', '.join(DEFENSES)}, or "
+        "package.module:factory",
+    )
+    victim_recipe: Literal["paper", "benchmark"] | None = _option(
+        "how they train; by default as in the paper"
+    )
+    augment_victim: Switch | None = _option("in the victims' training; by default on")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in self.victims:
+            _check_model("--victims", name)
+
+    def record(self, *, incidental: bool) -> dict[str, Any]:
+        values = super().record(incidental=incidental)
+        return values if incidental else values | {"defense": " ".join(self.defense)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GtdpSettings(VictimSettings):
+    """Craft poisons for one object, train victims on them, and count the views that flip."""
+
+    recipe: Literal["paper", "witches-brew", "bullseye", "bullseye-views", "random-noise"] = _flag(
+        "paper", "the crafting method: G-TDP, or a baseline"
+    )
     loss: Literal["cos", "ed", "add", "mul"] = _flag("mul", "the distance between gradients")
     epsilon: float = _flag(16.0, "the most that a pixel may change, in grey levels of 255", least=0)
     budget: float = _flag(0.01, "the fraction of the training set to poison", least=0)
@@ -155,17 +194,21 @@ class GtdpSettings(Settings):
     chunk_size: int | None = _flag(
         None, "poisons in memory at once; by default to suit the device", least=1, incidental=True
     )
-    victims: tuple[str, ...] = _flag((), "the victims' models; by default the surrogate's")
-    victim_weights: Path | None = _flag(
-        None, "as --weights, for the victims and their controls", incidental=True
+    augment_poisoner: Switch | None = _option(
+        "in crafting and the surrogates' training; by default on"
     )
-    victim_runs: int = _flag(8, "victims per model, and as many clean controls", least=1)
-    defense: Literal["none"] = _flag("none", "what the victims train with")
+    augment_views: Switch | None = _option("in the target gradient; by default off")
+    setup: Path | None = _flag(
+        None, "the poisoning benchmark's trials, pickled or as JSON", incidental=True
+    )
+    trial: int | None = _option(
+        "which of them gives the target and the bases; by default 0", least=0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in self.victims:
-            _check_model("--victims", name)
+        if self.trial is not None and self.setup is None:
+            raise InputError("--trial needs --setup: the poisoning benchmark's list of trials.")
         if self.surrogate_epochs == 0 and (self.weights is None or self.retrains):
             raise InputError("--surrogate-epochs 0 needs --weights, and --retrains 0.")
         _check_epsilon(self.epsilon)
@@ -176,6 +219,28 @@ class GtdpSettings(Settings):
                 f"--retrains {self.retrains} is more retrainings than --steps {self.steps}. "
                 "Lower the first or raise the second."
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateSettings(VictimSettings):
+    """Train victims on a saved poison set, under each defence. The set supplies defaults."""
+
+    poisons: Path | None = _flag(None, _POISONS, incidental=True)
+    adversarial_class: str = _flag("", "the class it should get; by default the poisons' own")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings(TargetSettings):
+    """Write a poison set for other tools. The set supplies defaults."""
+
+    poisons: Path | None = _flag(None, _POISONS, incidental=True)
+    format: Literal["folder", "npz", "benchmark"] = _flag(
+        "folder", "class folders of PNG files, arrays, or the poisoning benchmark's pickles"
+    )
+    contents: Literal["poisons", "all"] = _flag(
+        "poisons", "the poisons alone, or the whole data set"
+    )
+    out: Path | None = _flag(None, "a new folder, or a new .npz file")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -210,9 +275,7 @@ class EvasionSettings(Settings):
     )
     scale: float = _flag(2.0, "s, the largest residual, on pixels from -1 to 1", least=1e-6)
     epsilon: float | None = _flag(None, "a hard bound on any pixel's change, in grey levels")
-    yardsticks: Literal["on", "off"] = _flag(
-        "on", "also score two other attacks, at equal distortion"
-    )
+    yardsticks: Switch = _flag("on", "also score two other attacks, at equal distortion")
     pgd_size: int = _flag(1000, "test images for the PGD yardstick", least=1)
 
     def __post_init__(self) -> None:
@@ -243,6 +306,8 @@ TASKS: dict[str, type[Settings]] = {
     "gtdp": GtdpSettings,
     "train": Settings,
     "predict": PredictSettings,
+    "evaluate": EvaluateSettings,
+    "export": ExportSettings,
     "upset": EvasionSettings,
     "angri": EvasionSettings,
     "perturb": PerturbSettings,

@@ -3,9 +3,13 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TypeVar
 
+from etils import epath
+
 from gtdp_jax.data_pipelines.dataset import Dataset
+from gtdp_jax.errors import InputError
 from gtdp_jax.runs import files, folder
 from gtdp_jax.tasks import catalog, sources
 from gtdp_jax.tasks.plans import Plan
@@ -24,6 +28,15 @@ def resolve(settings: S, dataset: Dataset, models: Iterable[str]) -> S:
         epochs=epochs.pop() if len(epochs) == 1 else None,
         precision=catalog.precision(settings.precision),
     )
+
+
+def new_output(out: Path | None) -> epath.Path:
+    """--out, once it is known that writing there loses nothing."""
+    if out is None:
+        raise InputError("--out is needed: a new folder for the results.")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"--out {out} is in use, and nothing is overwritten. Give a new one.")
+    return epath.Path(out.resolve())
 
 
 def open_run(

@@ -22,7 +22,7 @@ from gtdp_jax.data_pipelines.dataset import Dataset, Split, check_memory
 from gtdp_jax.errors import InputError
 from gtdp_jax.tasks import seeds
 from gtdp_jax.tasks.progress import say
-from gtdp_jax.tasks.settings import BUILT_IN_DATASETS, GtdpSettings, Settings
+from gtdp_jax.tasks.settings import BUILT_IN_DATASETS, Settings, TargetSettings
 
 S = TypeVar("S", bound=Settings)
 
@@ -83,7 +83,7 @@ def _read(settings: Settings) -> Dataset:
     return class_folders.load(folder, *sizes, side)
 
 
-def target(settings: GtdpSettings, data: Dataset) -> targets.Target:
+def target(settings: TargetSettings, data: Dataset) -> targets.Target:
     """The object that --target and --object name. Of several, the seed draws one."""
     assert settings.target is not None
     if test := re.fullmatch(r"test:(\d{1,9})", str(settings.target)):

@@ -1,0 +1,54 @@
+"""Finds what a poison set says about itself. Nothing here imports JAX."""
+
+import json
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+from gtdp_jax.errors import InputError
+
+FORMAT = 1
+NAME = "manifest.json"
+# A run keeps its manifest and its views here, so that sharing poisons.npz shares no photo.
+BESIDE_RUN = "target.npz"
+
+
+def read(path: Path) -> dict[str, Any]:
+    """An export's or a run's manifest, or failing that the run's config. Empty if it has none."""
+    folder = path.parent if path.name == "poisons.npz" else path
+    archive = path if path.is_file() else path / "poisons.npz"
+    try:
+        archives = (file for file in (archive, folder / BESIDE_RUN) if file.is_file())
+        found = next((inside for inside in map(_embedded, archives) if inside is not None), None)
+        for file in folder / NAME, folder / "config.json":
+            if found is None and file.is_file():
+                found = json.loads(file.read_bytes())
+        if found is None:
+            return {}
+        newer, _ = found["format"] > FORMAT, found["settings"].items()
+    except (
+        AttributeError,
+        EOFError,
+        KeyError,
+        OSError,
+        TypeError,
+        ValueError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        raise InputError(
+            f"cannot read the poison set at {path} ({error}). Give a run folder or an export."
+        ) from error
+    if newer:
+        raise InputError(f"{path} was written by a newer release. Upgrade gtdp-jax to open it.")
+    return found
+
+
+def _embedded(archive: Path) -> Any:
+    import numpy as np
+
+    with zipfile.ZipFile(archive) as zipped:
+        if "manifest.npy" not in zipped.namelist():
+            return None
+        return json.loads(np.lib.format.read_array(zipped.open("manifest.npy")).item())

@@ -1,0 +1,36 @@
+"""--task=export: a poison set in a form that other tools read."""
+
+from gtdp_jax.errors import InputError
+from gtdp_jax.runs import exports, files, manifests
+from gtdp_jax.tasks import setup
+from gtdp_jax.tasks.evaluate import read_case, read_poisons
+from gtdp_jax.tasks.settings import ExportSettings
+
+
+def run(settings: ExportSettings) -> None:
+    out, whole = setup.new_output(settings.out), settings.contents == "all"
+    if whole and settings.format == "benchmark":
+        raise InputError("the benchmark's pickles hold the poisons alone. Leave out --contents.")
+    dataset, poisons = read_poisons(settings)
+    has_views = poisons.target or settings.target or settings.dataset == "shapes"
+    if has_views or settings.format == "benchmark":
+        case = read_case(settings, dataset, poisons)
+        poisons = poisons.aimed_at(case.target, case.known, dataset.classes[case.target_class])
+
+    if settings.format == "npz" and out.suffix == ".npz":
+        exports.to_npz(out, poisons, dataset, whole)
+    else:
+        with files.staged(out) as folder:
+            if settings.format == "folder":
+                exports.to_folder(folder, poisons, dataset, whole)
+            elif settings.format == "benchmark":
+                exports.to_benchmark(folder, poisons, dataset)
+            else:
+                exports.to_npz(folder / "poisons.npz", poisons, dataset, whole)
+                files.write_json(folder / manifests.NAME, poisons.manifest(dataset))
+    views = (
+        1 if settings.format == "benchmark" else len(poisons.target.names) if poisons.target else 0
+    )
+    what = f"All of {dataset.name} with its" if whole else "The"
+    count = len(poisons.indices)
+    print(f"{what} {count:,} poisons, and {views} of the target's views: {settings.out}")
