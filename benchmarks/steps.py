@@ -9,7 +9,7 @@ import itertools
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -114,7 +114,7 @@ def pytorch(side: str, model: str, kind: str, batch: int, poisons: int, epoch: i
     return _waiting(lambda: crafting.step(baseline, target, 0.1), lambda _: torch_baselines.wait())
 
 
-def _counting(run: Iterator[tuple[int, Sequence[Any]]]) -> Steps:
+def _counting(run: Iterator[tuple[int, Any]]) -> Steps:
     import jax
 
     done = 0
@@ -123,7 +123,7 @@ def _counting(run: Iterator[tuple[int, Sequence[Any]]]) -> Steps:
         nonlocal done
         before = done
         done, states = next(run)
-        jax.block_until_ready(states)
+        jax.block_until_ready(list(states))
         return (done - before) * len(states)
 
     return steps

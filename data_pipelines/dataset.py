@@ -1,14 +1,16 @@
-"""A labelled image set in memory."""
+"""A labelled image set."""
 
 import hashlib
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-MAX_BYTES = 16 * 10**9  # Of pixels, since a set is held in memory whole.
+from .streams import Images, Stream
+
+MAX_BYTES = 16 * 10**9  # Of pixels, for a set that is held in memory whole.
 
 
 class DataError(ValueError):
@@ -16,7 +18,7 @@ class DataError(ValueError):
 
 
 class Split(NamedTuple):
-    images: np.ndarray
+    images: Any  # An array, or for a large set a `Stream`.
     labels: np.ndarray
 
 
@@ -26,6 +28,7 @@ class Dataset:
 
     Attributes:
         mirror: whether a mirror image keeps its class, as a car does and a digit does not.
+        margin: as in `photos.Frame`, for photos that are to look like these images.
     """
 
     name: str
@@ -36,10 +39,15 @@ class Dataset:
     std: tuple[float, ...]
     synthetic: bool = False
     mirror: bool = True
+    margin: int = 0
 
     @property
     def image_shape(self) -> tuple[int, ...]:
         return self.train.images.shape[1:]
+
+    @property
+    def streamed(self) -> bool:
+        return isinstance(self.train.images, Stream)
 
     @cached_property
     def train_digest(self) -> str:
@@ -50,10 +58,13 @@ class Dataset:
         return digest(*self.test)
 
 
-def digest(*arrays: np.ndarray) -> str:
+def digest(*arrays: Images) -> str:
     """A fingerprint of the arrays' types, shapes and values."""
     hasher = hashlib.sha256()
     for array in arrays:
+        if isinstance(array, Stream):
+            hasher.update(f"{array.source}{array.shape}".encode())
+            array = array.records
         hasher.update(f"{array.dtype}{array.shape}".encode())
         hasher.update(np.ascontiguousarray(array).view(np.uint8).data)
     return hasher.hexdigest()

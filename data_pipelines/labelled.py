@@ -1,11 +1,12 @@
 """What the readers of users' own sets share: checks, the split, the size and the statistics."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .dataset import DataError, Dataset, Split, checked_size
+from .dataset import DataError, Dataset, Split, checked_size, digest
+from .streams import Stream
 
 MAX_DEFAULT_SIDE = 224
 _TEST_EVERY = 5
@@ -18,6 +19,16 @@ def check_labels(source: object, labels: np.ndarray, classes: Sequence[str]) -> 
             f"{source} has the label {wrong[0]}, but its {len(classes)} classes are numbered from "
             f"0 to {len(classes) - 1}. Correct the labels."
         )
+
+
+def stream(
+    decode: Callable[[np.ndarray], np.ndarray],
+    records: np.ndarray,
+    shape: tuple[int, ...],
+    *facts: np.ndarray,
+) -> Stream:
+    """Known by `facts` about every record and by the pixels of a few: all would take hours."""
+    return Stream(decode, records, shape, digest(*facts, decode(records[sample(len(records))])))
 
 
 def hold_out(source: object, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -40,7 +51,7 @@ def front(indices: np.ndarray, size: int | None, split: str) -> np.ndarray:
 
 
 def sample(count: int) -> list[int]:
-    """Enough places in a set to judge its image size by."""
+    """Enough places in a set to judge its image size and its colours by."""
     return np.unique(np.linspace(0, count - 1, 200).astype(int)).tolist()
 
 
@@ -64,7 +75,8 @@ def assemble(
             "training images. Give it images, raise --train-size, or number the labels from 0."
         )
     # From up to a million pixels, which fix both to the places kept.
-    pixels = train.images.reshape(-1, train.images.shape[-1])
+    some = sample(len(train.labels)) if isinstance(train.images, Stream) else slice(None)
+    pixels = train.images[some].reshape(-1, train.images.shape[-1])
     if len(pixels) > 10**6:
         pixels = pixels[np.random.default_rng(0).integers(len(pixels), size=10**6)]
     mean, std = (pixels / 255).mean(0), np.maximum((pixels / 255).std(0), 0.01)

@@ -33,6 +33,21 @@ class Box(NamedTuple):
     height: float
 
 
+class Frame(NamedTuple):
+    """What a photo is cropped and scaled to.
+
+    Attributes:
+        channels: 1 for grey or 3 for RGB.
+        margin: pixels to cut from each edge of a frame larger by that much, as ImageNet's 224 are
+            cut from 256. A photo that has this height and width already is left as it is.
+    """
+
+    height: int
+    width: int
+    channels: int = 3
+    margin: int = 0
+
+
 def find(path: Path, *, recursive: bool = False) -> list[Path]:
     """The image file at `path`, or those in it, with view2 before view10. Hidden ones are left."""
     if path.is_file():
@@ -75,23 +90,23 @@ def read_all(
     """`[n, height, width, channels]`: each photo upright, cropped and scaled.
 
     Args:
-        size: `(height, width)` for RGB, or with a third number: 1 for grey or 3 for RGB.
+        size: a `Frame`, or its first fields.
         boxes: one per file, to crop a square around. By default the crop is about the centre.
     """
     import joblib
 
-    shape = (*size, 3)[:3]
-    if shape[2] not in (1, 3):
-        raise DataError(f"photos have 1 or 3 channels, and this model takes {shape[2]}.")
+    frame = Frame(*size)
+    if frame.channels not in (1, 3):
+        raise DataError(f"photos have 1 or 3 channels, and this model takes {frame.channels}.")
     # Absolute, because a worker process outlives a change of directory.
     work = [(file.absolute(), boxes[n] if boxes else None) for n, file in enumerate(files)]
     many = len(work) >= _FILES_FOR_PROCESSES
     step = _FILES_PER_JOB if many else 1 + len(work) // (4 * joblib.cpu_count())
     starts = range(0, len(work), step)
-    images = np.empty((len(work), *shape), np.uint8)
+    images = np.empty((len(work), *frame[:3]), np.uint8)
     with _quietly():
         pool = joblib.Parallel(-1, prefer="processes" if many else "threads", return_as="generator")
-        parts = pool(joblib.delayed(_read)(work[start : start + step], shape) for start in starts)
+        parts = pool(joblib.delayed(decode)(work[start : start + step], frame) for start in starts)
         for part, start in zip(parts, starts, strict=True):
             images[start : start + step] = part
     return images
@@ -134,13 +149,14 @@ def resize_all(images: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     return result
 
 
-def _read(work: Sequence[tuple[Path, Box | None]], shape: tuple[int, ...]) -> np.ndarray:
-    images = np.empty((len(work), *shape), np.uint8)
+def decode(work: Sequence[tuple[Path, Box | None]], frame: Frame) -> np.ndarray:
+    """As `read_all`, on the calling thread."""
+    images = np.empty((len(work), *frame[:3]), np.uint8)
     for number, (file, box) in enumerate(work):
         with _opened(file) as opened:
             ImageOps.exif_transpose(opened, in_place=True)
             image = _rgb(opened) if box is None else _square(_rgb(opened), box)
-            images[number] = _fit(image.convert("L") if shape[2] == 1 else image, shape)
+            images[number] = _fit(image.convert("L") if frame.channels == 1 else image, frame)
     return images
 
 
@@ -171,7 +187,9 @@ def _opened(file: Path) -> Iterator[Image.Image]:
 
 
 def _fit(image: Image.Image, size: tuple[int, ...]) -> np.ndarray:
-    fitted = ImageOps.fit(image, (size[1], size[0]), Image.Resampling.BICUBIC)
+    height, width, _, margin = Frame(*size)
+    bleed = 0 if image.size == (width, height) else margin / (min(height, width) + 2 * margin)
+    fitted = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC, bleed)
     return np.atleast_3d(np.asarray(fitted))
 
 
@@ -200,4 +218,4 @@ def _rgb(image: Image.Image) -> Image.Image:
         image = Image.fromarray(np.where(clear, 255, levels >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")

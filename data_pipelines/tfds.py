@@ -2,15 +2,18 @@
 
 import contextlib
 import itertools
+import math
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import labelled, photos
-from .dataset import DataError, Dataset, Split, check_memory, checked_size
+from .dataset import DataError, Dataset, Split, check_memory, digest
+from .streams import RESIDENT_BYTES, Stream
 
 
 def load(
@@ -19,8 +22,18 @@ def load(
     train_size: int | None = None,
     test_size: int | None = None,
     image_size: int | None = None,
+    *,
+    margin: int = 0,
+    choose: Callable[[list[str]], list[str]] = list,
+    resident_bytes: float = RESIDENT_BYTES,
+    notes: Path | None = None,
 ) -> Dataset:
-    """Reads a set, preparing it first if need be. By default `data_dir` is the library's own."""
+    """Reads a set, preparing it first if need be. By default `data_dir` is the library's own.
+
+    Args:
+        margin, choose, resident_bytes: as for `class_folders.load`.
+        notes: a folder to keep the labels in, since finding them reads every record.
+    """
     source = f"tfds:{name}"
     try:
         import tensorflow_datasets as tfds
@@ -28,8 +41,8 @@ def load(
         visibility = tfds.core.visibility
         # The index of community sets is fetched from a cloud bucket, and names code to download.
         with visibility.set_availables_tmp([visibility.DatasetType.TFDS_PUBLIC]):
-            reader = _Reader(tfds, source, tfds.builder(name, data_dir=data_dir))
-        return reader.dataset(train_size, test_size, image_size)
+            reader = _Reader(tfds, source, tfds.builder(name, data_dir=data_dir), notes)
+        return reader.dataset((train_size, test_size), image_size, margin, choose, resident_bytes)
     except ImportError as error:
         raise DataError(
             f"{source} needs {error.name or error}. Install gtdp-jax's `tfds` extra."
@@ -44,9 +57,15 @@ def load(
         ) from error
 
 
+class _Part(NamedTuple):
+    split: str
+    records: np.ndarray  # Those to use, in rising order.
+    labels: np.ndarray  # Of all the split's records.
+
+
 class _Reader:
-    def __init__(self, tfds: Any, source: str, builder: Any):
-        self._tfds, self._source, self._builder = tfds, source, builder
+    def __init__(self, tfds: Any, source: str, builder: Any, notes: Path | None):
+        self._tfds, self._source, self._builder, self._notes = tfds, source, builder, notes
         self._image = self._key(tfds.features.Image)
         self._label = self._key(tfds.features.ClassLabel)
         if not builder.is_prepared():
@@ -54,26 +73,46 @@ class _Reader:
             with contextlib.redirect_stdout(sys.stderr):
                 builder.download_and_prepare(download_config=config, file_format="array_record")
 
-    def dataset(self, train_size: int | None, test_size: int | None, side: int | None) -> Dataset:
+    def dataset(
+        self,
+        sizes: tuple[int | None, int | None],
+        side: int | None,
+        margin: int,
+        choose: Callable[[list[str]], list[str]],
+        resident_bytes: float,
+    ) -> Dataset:
         splits = self._builder.info.splits
         if "train" not in splits:
             raise DataError(f"{self._source} has no train split, only {', '.join(splits)}.")
-        first = [image for image, _ in itertools.islice(self._examples("train"), 200)]
-        size = (side, side) if side else labelled.common_size([x.shape[:2] for x in first])
-        shape = (*size, first[0].shape[2])
+        first = [self._pixels(x).shape for x in itertools.islice(self._examples("train"), 200)]
+        height, width = (side, side) if side else labelled.common_size([x[:2] for x in first])
+        frame = photos.Frame(height, width, first[0][2], margin)
+        every = self._builder.info.features[self._label].names
+        classes = choose(every)
+        numbers = {name: number for number, name in enumerate(classes)}
+        renumber = np.array([numbers.get(name, -1) for name in every])
+
+        def chosen(split: str) -> _Part:
+            labels = self._labels(split)
+            labelled.check_labels(self._source, labels, every)
+            return _Part(split, np.flatnonzero(renumber[labels] >= 0), renumber[labels])
+
         # Some sets publish their test images without labels.
-        others = (n for n in ("test", "validation") if n in splits)
-        if held := next((n for n in others if next(self._examples(n))[1] >= 0), None):
-            train = self._read("train", train_size, shape)
-            test = self._read(held, test_size, shape)
+        others = (name for name in ("test", "validation") if name in splits)
+        held = next((n for n in others if next(self._examples(n))[self._label] >= 0), None)
+        parts = [whole := chosen("train")]
+        if held:
+            parts.append(chosen(held))
         else:
-            images, labels = self._read("train", None, shape)
-            kept, rest = labelled.hold_out(self._source, labels)
-            kept = labelled.front(kept, train_size, "training")
-            rest = labelled.front(rest, test_size, "test")
-            train, test = Split(images[kept], labels[kept]), Split(images[rest], labels[rest])
-        classes = self._builder.info.features[self._label].names
-        labelled.check_labels(self._source, np.concatenate([train.labels, test.labels]), classes)
+            places = labelled.hold_out(self._source, whole.labels[whole.records])
+            parts = [whole._replace(records=whole.records[some]) for some in places]
+        parts = [
+            part._replace(records=labelled.front(part.records, size, name))
+            for part, size, name in zip(parts, sizes, ("training", "test"), strict=True)
+        ]
+        pixels = sum(len(part.records) for part in parts) * math.prod(frame[:3])
+        read = self._stream if pixels > resident_bytes else self._read
+        train, test = (Split(read(part, frame), part.labels[part.records]) for part in parts)
         return labelled.assemble(self._source, self._source, classes, train, test)
 
     def _key(self, kind: type) -> str:
@@ -88,23 +127,64 @@ class _Reader:
             )
         return keys[0]
 
-    def _read(self, split: str, size: int | None, shape: tuple[int, ...]) -> Split:
-        count = checked_size(size, self._builder.info.splits[split].num_examples, split)
-        check_memory(self._source, (count, *shape))
-        images, labels = np.empty((count, *shape), np.uint8), np.empty(count, np.int32)
-        for number, (image, label) in enumerate(itertools.islice(self._examples(split), count)):
-            images[number], labels[number] = photos.resize(image, shape), label
-        return Split(images, labels)
+    def _labels(self, split: str) -> np.ndarray:
+        def scan() -> np.ndarray:
+            examples = self._examples(split, {self._image: self._tfds.decode.SkipDecoding()})
+            return np.fromiter((example[self._label] for example in examples), np.int32)
 
-    def _examples(self, split: str) -> Iterator[tuple[np.ndarray, int]]:
+        if self._notes is None:
+            return scan()
+        card = self._builder.data_path / "dataset_info.json"
+        name = digest(np.array([str(card), card.stat().mtime, split]), self._facts(split))
+        note = self._notes / f"{name}.npy"
+        if not note.exists():
+            note.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=note.parent, delete=False) as file:
+                np.save(file, scan())
+            Path(file.name).replace(note)
+        return np.load(note)
+
+    def _facts(self, split: str) -> np.ndarray:
+        info = self._builder.info.splits[split]
+        return np.array([info.num_bytes, *info.shard_lengths])
+
+    def _read(self, part: _Part, frame: photos.Frame) -> np.ndarray:
+        check_memory(self._source, (len(part.records), *frame[:3]))
+        images = np.empty((len(part.records), *frame[:3]), np.uint8)
+        wanted = np.bincount(part.records).astype(bool)
+        for number, example in enumerate(itertools.compress(self._examples(part.split), wanted)):
+            images[number] = photos.resize(self._pixels(example), frame)
+        return images
+
+    def _stream(self, part: _Part, frame: photos.Frame) -> Stream:
+        if not self._indexed:
+            raise DataError(
+                f"{self._source} is large enough to stream, and TFRecord files cannot be read by "
+                "index. Prepare it with `tfds build --file_format=array_record`, or raise "
+                "--stream-above."
+            )
+        examples = self._builder.as_data_source(part.split)
+
+        def decode(records: np.ndarray) -> np.ndarray:
+            found = (self._pixels(examples[record]) for record in records.tolist())
+            return np.stack([photos.resize(image, frame) for image in found])
+
+        return labelled.stream(decode, part.records, frame[:3], self._facts(part.split))
+
+    @property
+    def _indexed(self) -> bool:
+        return self._builder.info.file_format == self._tfds.core.FileFormat.ARRAY_RECORD
+
+    def _examples(self, split: str, decoders: Any = None) -> Iterator[Any]:
         tfds, builder = self._tfds, self._builder
-        if builder.info.file_format == tfds.core.FileFormat.ARRAY_RECORD:
-            examples = builder.as_data_source(split)
-        else:  # One shard at a time, which is the order that ArrayRecord gives.
-            config = tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False)
-            examples = tfds.as_numpy(builder.as_dataset(split, read_config=config))
-        for example in examples:
-            image = np.atleast_3d(example[self._image])
-            if image.dtype != np.uint8:
-                raise DataError(f"{self._source} has {image.dtype} images, of unclear range.")
-            yield image, int(example[self._label])
+        if self._indexed:
+            return iter(builder.as_data_source(split, decoders=decoders))
+        # One shard at a time, which is the order that ArrayRecord gives.
+        config = tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False)
+        return iter(tfds.as_numpy(builder.as_dataset(split, read_config=config, decoders=decoders)))
+
+    def _pixels(self, example: Any) -> np.ndarray:
+        image = np.atleast_3d(example[self._image])
+        if image.dtype != np.uint8:
+            raise DataError(f"{self._source} has {image.dtype} images, of unclear range.")
+        return image

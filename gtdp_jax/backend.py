@@ -57,6 +57,18 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def start_cudnn() -> None:
+    """A CUDA graph loaded from the compilation cache fails if it is the first to use cuDNN."""
+    if jax.default_backend() == "gpu":
+
+        def both(x: jax.Array) -> tuple[jax.Array, ...]:
+            square = x.reshape(32, 32)
+            return jax.lax.conv(x, x[:, :, :3, :3], (1, 1), "SAME"), square @ square
+
+        for device in jax.local_devices():
+            jax.block_until_ready(jax.jit(both)(jax.numpy.ones((2, 8, 8, 8), device=device)))
+
+
 @functools.cache
 def _accepted(name: str, value: Any) -> bool:
     try:

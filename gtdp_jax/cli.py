@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from gtdp_jax import __version__
-from gtdp_jax.errors import InputError, RunError
+from gtdp_jax.errors import InputError, RunError, Terminated
 from gtdp_jax.tasks import presets, provenance
 from gtdp_jax.tasks.settings import (
     TASKS,
@@ -38,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes.", file=sys.stderr)
         sys.exit(130)
+    except Terminated:
+        print("Saved, and stopped by SIGTERM. The same command resumes.", file=sys.stderr)
+        sys.exit(143)
 
 
 def parse(argv: Sequence[str]) -> Settings:
@@ -92,15 +95,26 @@ def _given(kind: type[Settings], words: Sequence[str], *names: str) -> dict[str,
 
 
 def _run(settings: Settings) -> None:
-    from gtdp_jax import backend
+    import jax
+
+    from gtdp_jax import backend, hosts, sharding
     from gtdp_jax.data_pipelines.dataset import DataError
     from gtdp_jax.runs.cache import cached_compilation
 
+    if settings.distributed or settings.coordinator:
+        hosts.join(settings.coordinator, settings.num_processes, settings.process_id)
     backend.reuse_cpu_memory()
+    backend.start_cudnn()
     for name in "absl", "asyncio":  # Orbax logs a traceback per array before it raises.
         logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
-        with cached_compilation(settings.cache_dir):
+        with (
+            hosts.together(),
+            cached_compilation(settings.cache_dir),
+            sharding.over(jax.devices()),
+        ):
+            versions = {"gtdp-jax": __version__, "jax": jax.__version__}
+            hosts.agree(settings.record(incidental=False) | versions)
             module = "evasion" if isinstance(settings, EvasionSettings) else settings.task
             importlib.import_module(f"gtdp_jax.tasks.{module}").run(settings)
     except DataError as error:
@@ -119,16 +133,28 @@ def _add(parser: argparse.ArgumentParser, field: dataclasses.Field[Any], default
         options["nargs"] = "+"
     if typing.get_origin(kind) in (tuple, types.UnionType, typing.Union):
         kind = typing.get_args(kind)[0]
-    if typing.get_origin(kind) is Literal:
+    if kind is bool:
+        options["action"] = "store_true"
+    elif typing.get_origin(kind) is Literal:
         options["choices"] = typing.get_args(kind)
     else:
-        options["type"] = _path if kind is Path else kind
+        options["type"] = _place if field.name == "workdir" else _path if kind is Path else kind
         options["metavar"] = {Path: "PATH", str: "NAME", int: "N", float: "X"}[kind]
     listed = " ".join(default) if isinstance(default, tuple) else default
-    shown = "" if listed in (None, "") else f" (default: {listed})".replace("%", "%%")
+    shown = (
+        "" if listed in (None, "") or kind is bool else f" (default: {listed})".replace("%", "%%")
+    )
     parser.add_argument(
         flag_name(field.name), default=default, help=field.metadata["help"] + shown, **options
     )
+
+
+def _place(text: str) -> Any:
+    if not text.startswith("gs://"):
+        return _path(text)
+    from etils import epath
+
+    return epath.Path(text)
 
 
 def _path(text: str) -> Path:

@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run that cannot go on. Its last good checkpoint is intact. Exit status 1."""
+
+
+class Terminated(BaseException):
+    """SIGTERM came, and the run has saved its work. Exit status 143."""

@@ -33,6 +33,7 @@ def mean_gradient(
     labels: ArrayLike,
     *,
     chunk_size: int | None = None,
+    where: ArrayLike | None = None,
 ) -> PyTree:
     """The gradient of the mean cross-entropy, as a pytree shaped like `params`.
 
@@ -46,8 +47,9 @@ def mean_gradient(
         labels: `[n]`, or one label for all.
         chunk_size: the most images to hold activations for at once, here and in the derivative.
             It changes the result by rounding only.
+        where: a mask of the images that count, `[n]`. With none of them, the result is zero.
     """
-    chunks = _split(images, labels, chunk_size)
+    chunks = _split(images, labels, chunk_size, where)
     # Whatever `apply_fn` closes over must become an argument, or the rule below could not see it.
     traced = jax.make_jaxpr(functools.partial(_loss, apply_fn))(params, _first(chunks))
     jaxpr = traced.jaxpr
@@ -99,6 +101,12 @@ def reduce_per_sample_gradients(
     mean, stacked = _accumulate(reduce, _split(images, labels, chunk_size))
     count = jnp.shape(images)[0]
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:count], stacked) if stack else mean
+
+
+def shares(where: ArrayLike) -> jax.Array:
+    """Each image's weight in the mean of those in a mask."""
+    mask = jnp.asarray(where, bool)
+    return mask / jnp.maximum(1, mask.sum())
 
 
 def _loss(apply_fn: ApplyFn, params: PyTree, batch: _Batch) -> jax.Array:
@@ -162,12 +170,16 @@ def _batch(images: ArrayLike, labels: ArrayLike) -> _Batch:
     return _Batch(images, jnp.broadcast_to(labels, count), jnp.full(count, 1 / count))
 
 
-def _split(images: ArrayLike, labels: ArrayLike, chunk_size: int | None) -> _Batch:
+def _split(
+    images: ArrayLike, labels: ArrayLike, chunk_size: int | None, where: ArrayLike | None = None
+) -> _Batch:
     """Equal chunks along a new leading axis, padded with weightless copies of the last image."""
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
     batch = _batch(images, labels)
     count = len(batch.images)
+    if where is not None:
+        batch = batch._replace(weights=shares(where))
     chunks = -(-count // (chunk_size or count))
 
     def fold(x: jax.Array, mode: str) -> jax.Array:

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from gtdp_jax import backend
+from gtdp_jax import backend, feeding, sharding
+from gtdp_jax.data_pipelines.streams import Images
 
 PyTree = Any
 
@@ -68,30 +69,43 @@ def as_features(model: nn.Module, variables: PyTree) -> tuple[jax.tree_util.Part
 
 
 def batch_size_for(image_shape: tuple[int, ...]) -> int:
-    """Images to evaluate at once."""
+    """Images for a device to evaluate at once."""
     most = 64 if backend.on_cpu() else 1024
     return max(1, min(most, most * 128**2 // (image_shape[0] * image_shape[1])))
 
 
-def in_batches(fn: Callable[..., Any], images: np.ndarray, *others: np.ndarray) -> np.ndarray:
-    """`fn` of any number of images and values that go with them, always at one batch size."""
-    size, parts = batch_size_for(images.shape[1:]), []
-    for start in range(0, len(images), size):
-        numbers = np.arange(start, start + size).clip(max=len(images) - 1)
-        parts.append(fn(images[numbers], *(other[numbers] for other in others)))
-    return np.concatenate(parts)[: len(images)]
+def in_batches(fn: Callable[..., Any], shared: PyTree, images: Images, *others: np.ndarray) -> Any:
+    """`fn(shared, images, *others)` of any number of images, always at one batch size.
+
+    `fn` is hashable, and gives arrays with a row for each image. `others` have one too.
+    """
+    layout, count = sharding.layout(), len(images)
+    size = batch_size_for(images.shape[1:]) * layout.width
+    steps = [np.arange(start, start + size).clip(max=count - 1) for start in range(0, count, size)]
+    compiled, shared = _compiled(fn, layout), layout.replicate(shared)
+    fed = feeding.batches(layout, images, (step[None] for step in steps), size)
+    parts = [
+        compiled((batch, *layout.replicate([other[step] for other in others])), shared)
+        for step, [batch] in zip(steps, fed, strict=True)
+    ]
+    return jax.tree.map(lambda *rows: np.concatenate(rows)[:count], *parts)
 
 
-def outputs(apply_fn: jax.tree_util.Partial, params: PyTree, images: np.ndarray) -> np.ndarray:
-    network = jax.device_put((apply_fn, params))
-    return in_batches(functools.partial(_compiled_outputs(), *network), images)
+def outputs(apply_fn: jax.tree_util.Partial, params: PyTree, images: Images) -> np.ndarray:
+    return in_batches(_apply, (apply_fn, params), images)
 
 
-def predict(model: nn.Module, variables: PyTree, images: np.ndarray) -> np.ndarray:
+def predict(model: nn.Module, variables: PyTree, images: Images) -> np.ndarray:
     """The logits of any number of images, from one compilation."""
     return outputs(*as_function(model, variables), images)
 
 
+def _apply(network: PyTree, images: jax.Array) -> jax.Array:
+    apply_fn, params = network
+    return apply_fn(params, to_float(images))
+
+
 @functools.cache
-def _compiled_outputs() -> Any:
-    return backend.jit(lambda apply_fn, params, images: apply_fn(params, to_float(images)))
+def _compiled(fn: Callable[..., Any], layout: sharding.Layout) -> Any:
+    each = layout.by_team(lambda batch, shared: fn(shared, *batch))
+    return backend.jit(each, out_shardings=layout.sharding())

@@ -15,7 +15,8 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import ArrayLike
 
-from gtdp_jax import loop
+from gtdp_jax import loop, sharding
+from gtdp_jax.data_pipelines.streams import Images
 from gtdp_jax.gradients import reduce_per_sample_gradients
 from gtdp_jax.inference import as_features, as_function, predict, to_float
 from gtdp_jax.recipe import Recipe
@@ -147,16 +148,16 @@ class Trainer:
     def run(
         self,
         keys: Sequence[jax.Array],
-        images: ArrayLike,
+        images: Images | ArrayLike,
         labels: ArrayLike,
         states: Sequence[State] | None = None,
         start: PyTree = None,
-    ) -> Iterator[tuple[int, Sequence[State]]]:
+    ) -> Iterator[tuple[int, sharding.Dealt]]:
         """Trains a model per key, yielding the steps done and the states: see `loop.run`."""
         return loop.run(self, keys, images, labels, states, start)
 
     def fit(
-        self, key: jax.Array, images: ArrayLike, labels: ArrayLike, start: PyTree = None
+        self, key: jax.Array, images: Images | ArrayLike, labels: ArrayLike, start: PyTree = None
     ) -> PyTree:
         """One model's variables, after the whole of `run`."""
         [(_, [state])] = collections.deque(self.run([key], images, labels, None, start), maxlen=1)

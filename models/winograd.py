@@ -18,8 +18,10 @@ _POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
 def is_faster(x: jax.Array, kernel: jax.Array) -> bool:
     """Whether the saved multiplications outweigh the transforms, which move more memory."""
     rows, columns, inputs, outputs = kernel.shape
+    mesh = jax.sharding.get_abstract_mesh()
     return (
-        jax.default_backend() == "cpu"
+        all(mesh.shape[axis] == 1 for axis in mesh.auto_axes)  # XLA cannot split the gather below.
+        and jax.default_backend() == "cpu"
         and x.dtype != jnp.bfloat16
         and (rows, columns) == (3, 3)
         and inputs * outputs >= 64 * 64

@@ -253,5 +253,11 @@ def test_tfds_sets_are_prepared_and_read_in_one_order(tmp_path):
     GtdpPets(data_dir=tmp_path / "theirs").download_and_prepare(download_config=offline)
     assert_same(tfds.load("gtdp_pets", tmp_path / "theirs"), data)
     assert tfds.load("gtdp_pets", tmp_path / "ours", 6, 2, 4).train.images.shape == (6, 4, 4, 3)
+    for _ in range(2):  # The second time, from the labels that the first noted.
+        streamed = tfds.load("gtdp_pets", tmp_path / "ours", resident_bytes=0, notes=tmp_path / "n")
+        assert streamed.streamed
+        assert_same(streamed, data)
+    with pytest.raises(DataError, match="array_record"):
+        tfds.load("gtdp_pets", tmp_path / "theirs", resident_bytes=0)
     with pytest.raises(DataError, match="cannot load tfds:no_such_set"):
         tfds.load("no_such_set", tmp_path)

@@ -14,6 +14,7 @@ import numpy as np
 import optax
 
 from gtdp_jax import inference, loop
+from gtdp_jax.data_pipelines.streams import Images, Stream
 from gtdp_jax.errors import RunError
 from gtdp_jax.training import Mix, PyTree, Trainer
 
@@ -95,9 +96,12 @@ class Defense:
         pieces = {"mix": self.mix, "per_sample": self.per_sample, "gradient": self.gradient}
         return dataclasses.replace(plain, **pieces, filtered=self.drops)  # type: ignore[arg-type]
 
-    def images(self, images: np.ndarray) -> np.ndarray:
+    def images(self, images: Any) -> Any:
+        """Applies `transform`: to an array now, or to each image of a `Stream` as it is read."""
         if self.transform is None:
             return images
+        if isinstance(images, Stream):
+            return images.mapped(self.images)
         result = np.asarray(self.transform(images.copy()))
         if (result.shape, result.dtype) != (images.shape, images.dtype):
             raise ValueError(
@@ -110,7 +114,7 @@ class Defense:
         self,
         trainer: Trainer,
         key: jax.Array,
-        images: np.ndarray,
+        images: Images,
         labels: np.ndarray,
         first: Callable[[], PyTree],
         epoch: int,
@@ -133,7 +137,7 @@ class Defense:
         return state._replace(keep=jnp.asarray(keep))
 
     def fit(
-        self, plain: Trainer, key: jax.Array, images: np.ndarray, labels: np.ndarray
+        self, plain: Trainer, key: jax.Array, images: Images, labels: np.ndarray
     ) -> tuple[PyTree, np.ndarray]:
         """As `plain.fit`, but defended. Returns the variables and a mask of the images kept."""
 

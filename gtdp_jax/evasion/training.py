@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from gtdp_jax import loop
+from gtdp_jax.data_pipelines.streams import Images
 from gtdp_jax.evasion import metrics
 from gtdp_jax.evasion.attack import Attack
 from gtdp_jax.evasion.objective import fooling_loss
@@ -114,7 +115,7 @@ class GeneratorTrainer:
     def fit(
         self,
         key: jax.Array,
-        images: ArrayLike,
+        images: Images | ArrayLike,
         labels: ArrayLike,
         classifiers: Sequence[Network],
         goal: Goal,

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from gtdp_jax.distances import d_ed, relative_distance
-from gtdp_jax.gradients import ApplyFn, PyTree
+from gtdp_jax.gradients import ApplyFn, PyTree, shares
 from gtdp_jax.poisoning.crafting import Crafter
 
 
@@ -21,13 +21,15 @@ def mean_features(
     labels: Any = None,
     *,
     chunk_size: int | None = None,
+    where: ArrayLike | None = None,
 ) -> jax.Array:
     """What Bullseye Polytope matches in place of `mean_gradient`. See `training.as_features`."""
     images, total = jnp.asarray(images), functools.partial(_summed, features_fn, params)
+    weights = shares(jnp.ones(len(images)) if where is None else where)
     if chunk_size is None or len(images) <= chunk_size:
-        return total(images) / len(images)
-    chunks = jnp.array_split(images, -(-len(images) // chunk_size))
-    return jnp.stack(list(map(jax.checkpoint(total), chunks))).sum(0) / len(images)
+        return total(images, weights)
+    chunks = (jnp.array_split(x, -(-len(images) // chunk_size)) for x in (images, weights))
+    return jnp.stack(list(map(jax.checkpoint(total), *chunks))).sum(0)
 
 
 def bullseye(crafter: Crafter) -> Crafter:
@@ -56,8 +58,10 @@ def random_noise(rng: np.random.Generator, bases: np.ndarray, levels: int) -> np
     return np.clip(bases + levels * signs, 0, 255).astype(np.uint8)
 
 
-def _summed(features_fn: ApplyFn, params: PyTree, images: jax.Array) -> jax.Array:
-    return features_fn(params, images).sum(0)
+def _summed(
+    features_fn: ApplyFn, params: PyTree, images: jax.Array, weights: jax.Array
+) -> jax.Array:
+    return (weights[:, None] * features_fn(params, images)).sum(0)
 
 
 def _mean_squared(poisons: jax.Array, target: jax.Array) -> jax.Array:

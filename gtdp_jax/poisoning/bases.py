@@ -1,8 +1,13 @@
 """Which training images become poisons."""
 
 import math
+from typing import TypeVar
 
 import numpy as np
+
+from gtdp_jax.data_pipelines.streams import Stream
+
+ImagesT = TypeVar("ImagesT", np.ndarray, Stream)
 
 
 def poison_count(budget: float, train_size: int) -> int:
@@ -18,8 +23,10 @@ def random_bases(
     return np.sort(rng.choice(candidates, count, replace=False))
 
 
-def substitute(images: np.ndarray, indices: np.ndarray, poisons: np.ndarray) -> np.ndarray:
+def substitute(images: ImagesT, indices: np.ndarray, poisons: np.ndarray) -> ImagesT:
     """A copy of the training images with the poisons in their bases' places (equation 1)."""
+    if isinstance(images, Stream):
+        return images.substituted(indices, poisons)
     poisoned = np.array(images)
     poisoned[indices] = poisons
     return poisoned

@@ -10,11 +10,12 @@ import optax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from gtdp_jax import sharding
 from gtdp_jax.distances import Distance, d_cos, d_mul, relative_distance
 from gtdp_jax.gradients import ApplyFn, PyTree, mean_gradient
 from gtdp_jax.training import Augment, to_float
 
-# `(apply_fn, params, images, labels, *, chunk_size)`, to what the poisons and the views must share.
+# Takes what `mean_gradient` does, and gives the mean that the poisons and the views must share.
 Statistic = Callable[..., PyTree]
 
 
@@ -63,7 +64,7 @@ class Crafter:
             default is the paper's on CIFAR-10: a tenth of each channel's normalising divisor.
         steps: how many steps the rate's three tenfold drops are spread over.
         augment: `(key, images) -> images`, drawn afresh each step; None for no augmentation.
-        chunk_size: the most poisons to hold activations for at once.
+        chunk_size: the most poisons for a device to hold activations for at once.
         statistic: what is matched. Give `aim` the same one.
         plain: start from the clean images, and give Adam the gradient itself at a constant rate.
     """
@@ -110,9 +111,12 @@ class Crafter:
     ) -> tuple[jax.Array, CraftInfo]:
         """The gradient of the surrogates' summed matching losses, through one augmentation."""
 
+        def mean(network: PyTree, *batch: jax.Array, **mask: jax.Array) -> PyTree:
+            return self.statistic(*network, *batch, chunk_size=self.chunk_size, **mask)
+
         def match(surrogate: Surrogate, images: jax.Array) -> CraftInfo:
-            apply_fn, params, target = surrogate
-            gradient = self.statistic(apply_fn, params, images, labels, chunk_size=self.chunk_size)
+            *network, target = surrogate
+            gradient = sharding.split_mean(mean, network, images, labels)
             return CraftInfo(
                 loss=self.distance(gradient, target),
                 cosine=1 - d_cos(gradient, target),

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from gtdp_jax import backend
+from gtdp_jax import backend, sharding
 from gtdp_jax.distances import d_mul
+from gtdp_jax.gradients import PyTree
 from gtdp_jax.poisoning.crafting import Crafter, CraftInfo, CraftState, Surrogate
 
 # (restart, retraining, uint8 poisons) -> an ensemble trained from new weights with those poisons
@@ -59,11 +61,13 @@ class Search:
         restart, step = divmod(done, self.crafter.steps)
         return restart, sum(step >= first for first in self.retrain_before)
 
-    def init(self, key: jax.Array, bases: ArrayLike) -> SearchState:
-        craft = self.crafter.init(_keys(key, 0)[0], bases)
+    def init(self, key: jax.Array, bases: ArrayLike, restart: ArrayLike = 0) -> SearchState:
+        """The state as `restart` begins, knowing nothing of the restarts before it."""
+        craft = self.crafter.init(_keys(key, restart)[0], bases)
         start = self.crafter.poisons(craft, bases)
         curves = CraftInfo(*jnp.zeros((3, self.restarts, self.crafter.steps)))
-        return SearchState(jnp.int32(0), craft, start, start, jnp.float32(jnp.inf), curves)
+        done = jnp.int32(restart) * self.crafter.steps
+        return SearchState(done, craft, start, start, jnp.float32(jnp.inf), curves)
 
     def step(
         self,
@@ -102,16 +106,56 @@ class Search:
         state: SearchState | None = None,
     ) -> Iterator[tuple[int, SearchState]]:
         """Searches from the start, or on from `state`, yielding the steps done and the state."""
-        bases, labels = jnp.asarray(bases), jnp.asarray(labels)
-        init, step = _compiled(self)
-        state = init(key, bases) if state is None else state
-        start = int(state.done)
-        for done in range(start, self.steps):
-            restart, retraining = self.stage(done)
-            if done == start or self.stage(done - 1) != (restart, retraining):
-                surrogates = train(restart, retraining, state.trained_on if retraining else bases)
-            state = step(key, state, surrogates, bases, labels)
-            yield done + 1, state
+        state = self.begin(key, bases) if state is None else state
+        done = int(state.done)
+        while done < self.steps:
+            restart = self.run_restarts(key, train, bases, labels, [state])
+            for [done], [state] in restart:
+                yield done, state
+
+    def begin(self, key: jax.Array, bases: ArrayLike, restart: int = 0) -> SearchState:
+        """`init`, compiled."""
+        return _compiled_init(self)(key, bases, restart)
+
+    def run_restarts(
+        self,
+        key: jax.Array,
+        train: TrainSurrogates,
+        bases: ArrayLike,
+        labels: ArrayLike,
+        states: Sequence[SearchState],
+    ) -> Iterator[tuple[list[int], sharding.Dealt]]:
+        """Takes each state to the end of its own restart, side by side. They must be level."""
+        layout, count = sharding.layout(len(states)), np.shape(bases)[0]
+        dones = [int(state.done) for state in states]
+        padded, padded_bases = _resized((states, jnp.asarray(bases)), layout.padded(count))
+        dealt, dealt_bases = (
+            layout.deal(trees, split=True) for trees in (padded, [padded_bases] * len(states))
+        )
+        shared, step = layout.replicate((key, labels)), self.stepper(layout, count)
+        current, stages = sharding.Dealt(sharding.Layout(), states, len(states)), None
+        for _ in range(self.crafter.steps - dones[0] % self.crafter.steps):
+            if stages != (stages := list(map(self.stage, dones))):
+                ensembles = layout.deal(
+                    [
+                        list(train(*stage, jnp.asarray(state.trained_on if stage[1] else bases)))
+                        for stage, state in zip(stages, current, strict=True)
+                    ]
+                )
+            dealt = step(list(zip(dealt, dealt_bases, ensembles, strict=True)), shared)
+            current = sharding.Dealt(layout, dealt, len(states), lambda s: _resized(s, count))
+            dones = [done + 1 for done in dones]
+            yield dones, current
+
+    def stepper(self, layout: sharding.Layout, count: int) -> Any:
+        """The jitted step of `run_restarts`, for `count` poisons."""
+        return _compiled_step(self, layout, count)
+
+    def join(self, earlier: SearchState, later: SearchState) -> SearchState:
+        """The state of one search, from one that has ended a restart and one begun at the next."""
+        best = later if later.best_score < earlier.best_score else earlier
+        curves = jax.tree.map(np.add, earlier.curves, later.curves)
+        return later._replace(best=best.best, best_score=best.best_score, curves=curves)
 
     def craft(
         self, key: jax.Array, train: TrainSurrogates, bases: ArrayLike, labels: ArrayLike
@@ -128,6 +172,27 @@ def _keys(key: jax.Array, restart: ArrayLike) -> jax.Array:
     return jax.random.split(jax.random.fold_in(key, restart))
 
 
+def _resized(tree: PyTree, count: int) -> PyTree:
+    return jax.tree.map(lambda x: sharding.resize(x, count) if x.ndim == 4 else x, tree)
+
+
 @functools.cache
-def _compiled(search: Search) -> tuple[Any, Any]:
-    return jax.jit(search.init), backend.jit(search.step)
+def _compiled_init(search: Search) -> Any:
+    return jax.jit(search.init)
+
+
+@functools.cache
+def _compiled_step(search: Search, layout: sharding.Layout, count: int) -> Any:
+    """Between steps, whatever is shaped like the poisons is padded and split over the team."""
+
+    def team(restarts: PyTree, shared: PyTree) -> list[SearchState]:
+        (key, labels), states = shared, []
+        for state, bases, ensemble in restarts:
+            state, bases = _resized((state, bases), count)
+            states.append(search.step(key, state, ensemble, bases, labels))
+        return _resized(states, layout.padded(count))
+
+    def step(restarts: PyTree, shared: PyTree) -> list[SearchState]:
+        return layout.keep_split(layout.by_team(team)(restarts, shared))
+
+    return backend.jit(step)

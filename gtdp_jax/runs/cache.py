@@ -12,6 +12,7 @@ import jax
 from etils import epath
 from jax.experimental.compilation_cache import compilation_cache
 
+from gtdp_jax import hosts
 from gtdp_jax.errors import InputError
 from gtdp_jax.runs import files
 
@@ -26,9 +27,14 @@ class ModelCache:
         self._folder = _private_folder(root / "models")
         self._max_bytes = max_bytes
 
-    @contextlib.contextmanager
-    def entry(self, key: str, on_wait: Callable[[], None]) -> Iterator[epath.Path]:
+    def entry(
+        self, key: str, on_wait: Callable[[], None]
+    ) -> contextlib.AbstractContextManager[epath.Path]:
         """The entry's path, to read or to fill. Other runs wait for it, and cannot evict it."""
+        return hosts.entered(self._held(key, on_wait))
+
+    @contextlib.contextmanager
+    def _held(self, key: str, on_wait: Callable[[], None]) -> Iterator[epath.Path]:
         lock, path = self._lock(key), self._folder / key
         try:
             held = lock.acquire(blocking=False)

@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ import jax
 import numpy as np
 from etils import epath
 
+from gtdp_jax import hosts
 from gtdp_jax.runs import files
 
 PyTree = Any
@@ -28,46 +28,42 @@ def save(path: epath.Path, tree: PyTree) -> None:
         raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
 
 
+@hosts.once
 def restore(path: epath.Path, like: PyTree) -> PyTree:
     """Reads a tree shaped `like`, whatever devices wrote it."""
     template = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), like)
-    return _checkpointer().restore(path.resolve(), template)
+    with files.local(path) as here:
+        return _checkpointer().restore(here.resolve(), template)
 
 
 class Series:
     """The newest checkpoint of one loop. The one before is deleted only once it is whole."""
 
-    def __init__(self, path: epath.Path, seconds_between: float):
+    def __init__(self, path: epath.Path):
         self._path = path
-        self._seconds_between = seconds_between
-        self._saved_at = time.monotonic()
 
     def latest(self, like: Callable[[], PyTree]) -> PyTree | None:
         """None if there is no checkpoint. `like` gives the shapes, and is called if there is."""
         steps = self._steps()
         return restore(self._path / str(max(steps)) / "state", like()) if steps else None
 
-    def due(self) -> bool:
-        return time.monotonic() - self._saved_at >= self._seconds_between
-
+    @hosts.once
     def save(self, step: int, tree: PyTree) -> None:
         older = self._steps()
         with files.staged(self._path / str(step)) as partial:
             save(partial / "state", tree)
         for old in older:
             files.remove(self._path / str(old))
-        self._saved_at = time.monotonic()
-
-    def discard(self) -> None:
-        files.remove(self._path)
 
     def _steps(self) -> list[int]:
-        entries = self._path.iterdir() if self._path.exists() else ()
-        return [int(entry.name) for entry in entries if entry.name.isdigit()]
+        return [int(name) for name in files.names(self._path) if name.isdigit()]
 
 
 @functools.cache
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp
 
-    return ocp.Checkpointer(ocp.StandardCheckpointHandler())
+    # A model is whole on every host that trains it, so the leader has all there is to write.
+    leader = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
+    handler = ocp.StandardCheckpointHandler(multiprocessing_options=leader)
+    return ocp.Checkpointer(handler, multiprocessing_options=leader)

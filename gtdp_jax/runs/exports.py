@@ -10,9 +10,12 @@ from etils import epath
 
 from gtdp_jax.data_pipelines import photos
 from gtdp_jax.data_pipelines.dataset import Dataset
+from gtdp_jax.data_pipelines.streams import Images
 from gtdp_jax.poisoning.bases import substitute
 from gtdp_jax.runs import files, manifests
 from gtdp_jax.runs.poison_sets import PoisonSet, class_folders
+
+_IMAGES_AT_ONCE = 256
 
 
 def to_run(folder: epath.Path, poisons: PoisonSet, dataset: Dataset) -> None:
@@ -26,7 +29,7 @@ def to_run(folder: epath.Path, poisons: PoisonSet, dataset: Dataset) -> None:
 
 def to_npz(file: epath.Path, poisons: PoisonSet, dataset: Dataset, whole: bool) -> None:
     """The arrays of a run's poisons.npz, with the views and the manifest inside."""
-    arrays = _arrays(poisons)
+    arrays: dict[str, Images] = {**_arrays(poisons)}
     if poisons.target is not None:
         arrays["views"] = poisons.target.images
     if whole:
@@ -41,9 +44,11 @@ def to_folder(folder: epath.Path, poisons: PoisonSet, dataset: Dataset, whole: b
     """`train/CLASS/INDEX.png`, as forest lays it out, with the held-out views beside the known."""
     names = class_folders(dataset.classes)
 
-    def write(part: str, numbers: np.ndarray, images: np.ndarray, labels: np.ndarray | int) -> None:
-        places = zip(numbers, np.broadcast_to(labels, len(numbers)), strict=True)
-        photos.write_all([Path(folder, part, names[y], f"{n}.png") for n, y in places], images)
+    def write(part: str, numbers: np.ndarray, images: Images, labels: np.ndarray | int) -> None:
+        labels = np.broadcast_to(labels, len(numbers))
+        for some in np.array_split(np.arange(len(numbers)), len(numbers) // _IMAGES_AT_ONCE + 1):
+            paths = [Path(folder, part, names[labels[i]], f"{numbers[i]}.png") for i in some]
+            photos.write_all(paths, images[some])
 
     if whole:
         train = substitute(dataset.train.images, poisons.indices, poisons.images)

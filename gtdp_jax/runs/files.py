@@ -4,48 +4,126 @@ import contextlib
 import hashlib
 import io
 import json
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from etils import epath
 
+from gtdp_jax import hosts
 from gtdp_jax.errors import RunError
 
 PARTIAL = ".partial"
 
 
+def in_bucket(path: epath.Path) -> bool:
+    return str(path).startswith("gs://")
+
+
 @contextlib.contextmanager
 def staged(path: epath.Path) -> Iterator[epath.Path]:
-    """A place to build a file or folder, renamed to `path` on success. One writer at a time."""
-    partial = path.with_name(path.name + PARTIAL)
+    """A local place to build a file or folder, moved to `path` on success. One writer at a time."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        remove(partial)
-        yield partial
-        partial.replace(path)
+        with (_uploaded if in_bucket(path) else _renamed)(path) as place:
+            yield place
     except OSError as error:
         raise RunError(
             f"cannot write {path} ({error.strerror or error}). "
             "Make room or fix the cause, then repeat the command to resume."
         ) from error
+
+
+@contextlib.contextmanager
+def _renamed(path: epath.Path) -> Iterator[epath.Path]:
+    partial = _partial(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        remove(partial)
+        yield partial
+        partial.replace(path)
     finally:
         with contextlib.suppress(OSError):
             remove(partial)
 
 
+@contextlib.contextmanager
+def _uploaded(path: epath.Path) -> Iterator[epath.Path]:
+    """A bucket writes a file whole but cannot rename a folder, so a marker stands beside that."""
+    with tempfile.TemporaryDirectory() as scratch:
+        place = epath.Path(scratch, path.name)
+        yield place
+        if place.is_dir():
+            with _marked(path):
+                _copy(place, path)
+        else:
+            _copy(place, path)
+
+
+@contextlib.contextmanager
+def _marked(folder: epath.Path) -> Iterator[None]:
+    """Empties a folder in a bucket, which does not count as whole until the block has ended."""
+    _partial(folder).write_bytes(b"")
+    if folder.exists():
+        folder.rmtree()
+    yield
+    _partial(folder).unlink()
+
+
+@contextlib.contextmanager
+def local(folder: epath.Path) -> Iterator[epath.Path]:
+    """The folder, or if it is in a bucket, a copy on this machine."""
+    if not in_bucket(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        _copy(folder, epath.Path(scratch))
+        yield epath.Path(scratch)
+
+
+def _copy(source: epath.Path, destination: epath.Path) -> None:
+    if source.is_dir():
+        for entry in source.iterdir():
+            _copy(entry, destination / entry.name)
+        return
+    if not in_bucket(destination):
+        destination.parent.mkdir(parents=True, exist_ok=True)
+    destination.write_bytes(source.read_bytes())
+
+
+def _partial(path: epath.Path) -> epath.Path:
+    return path.with_name(path.name + PARTIAL)
+
+
+@hosts.once
+def is_whole(path: epath.Path) -> bool:
+    """Whether it exists, and its writing has finished."""
+    marked = in_bucket(path) and _partial(path).exists()
+    return path.exists() and not marked and not path.name.endswith(PARTIAL)
+
+
+@hosts.once
+def names(folder: epath.Path) -> list[str]:
+    """Of what is whole in a folder, which need not exist."""
+    return sorted(e.name for e in folder.iterdir() if is_whole(e)) if folder.exists() else []
+
+
+@hosts.once
 def remove(path: epath.Path) -> None:
-    """Deletes a file or folder if it exists. A folder loses its name before its contents."""
+    """Deletes a file or folder if it exists. A folder stops being whole before its contents go."""
     if not path.is_dir():
         path.unlink(missing_ok=True)
+    elif in_bucket(path):
+        with _marked(path):
+            pass
     elif path.name.endswith(PARTIAL):
         path.rmtree()
     else:
-        doomed = path.with_name(path.name + PARTIAL)
-        remove(doomed)
-        path.replace(doomed).rmtree()
+        remove(_partial(path))
+        path.replace(_partial(path)).rmtree()
 
 
+@hosts.once
 def write_bytes(path: epath.Path, content: bytes) -> None:
     with staged(path) as partial:
         partial.write_bytes(content)
@@ -55,6 +133,7 @@ def write_json(path: epath.Path, value: Any) -> None:
     write_bytes(path, json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
 
 
+@hosts.once
 def read_json(path: epath.Path) -> Any:
     return json.loads(path.read_bytes())
 
@@ -65,6 +144,7 @@ def write_arrays(path: epath.Path, **arrays: Any) -> None:
     write_bytes(path, buffer.getvalue())
 
 
+@hosts.once
 def read_arrays(path: epath.Path) -> dict[str, np.ndarray]:
     return dict(np.load(io.BytesIO(path.read_bytes())))
 

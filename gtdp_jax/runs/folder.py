@@ -14,6 +14,7 @@ import jax
 from etils import epath
 
 import gtdp_jax
+from gtdp_jax import hosts
 from gtdp_jax.errors import InputError
 from gtdp_jax.runs import files
 from gtdp_jax.runs.stopwatch import Stopwatch
@@ -37,12 +38,16 @@ class Run:
         self.path = path
         self.scratch = path / "checkpoints"
         self._seconds = self.scratch / "seconds.json"
-        self.stopwatch = Stopwatch(files.read_json(self._seconds) if self._seconds.exists() else {})
+        self.stopwatch = Stopwatch(
+            files.read_json(self._seconds) if files.is_whole(self._seconds) else {}
+        )
 
+    @hosts.once
     def metrics(self) -> list[dict[str, Any]]:
         path = self.path / "metrics.jsonl"
         return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
 
+    @hosts.once
     def log(self, curves: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
         """Replaces the named curves whole, so a resumed run repeats no row. Saves the clock too."""
         rows = [row for row in self.metrics() if row["curve"] not in curves]
@@ -51,6 +56,7 @@ class Run:
         files.write_bytes(self.path / "metrics.jsonl", lines.encode())
         files.write_json(self._seconds, self.stopwatch.seconds())
 
+    @hosts.once
     def results(self) -> dict[str, Any] | None:
         """None until the run has finished."""
         path = self.path / "results.json"
@@ -76,7 +82,28 @@ def open_run(
     identity = json.loads(json.dumps(identity))
     data = re.sub(r"\W", "-", identity["dataset"])
     name = f"{identity['task']}-{data}-{files.fingerprint(identity)[:10]}"
-    path = epath.Path(workdir or Path("runs", name))
+    hosts.agree(identity, last=True)
+    claim = _claimed(epath.Path(workdir or Path("runs", name)), identity, incidental)
+    with hosts.entered(claim) as path:
+        run = Run(path)
+        if run.results() is None:
+            settings = {**identity, **incidental}
+            config = {"format": FORMAT, "settings": settings, "environment": environment()}
+            files.write_json(path / "config.json", config)
+        with run.stopwatch:
+            yield run
+        files.remove(run.scratch)
+
+
+@contextlib.contextmanager
+def _claimed(
+    path: epath.Path, identity: Mapping[str, Any], incidental: Mapping[str, Any]
+) -> Iterator[epath.Path]:
+    if files.in_bucket(path):  # A bucket has no lock that dies with its process.
+        _check_bucket(path)
+        _check(path, identity, incidental)
+        yield path
+        return
     if "\\" in Path(path).resolve().as_posix():  # Orbax would take it for a separator.
         raise InputError(f"{path} has a backslash in its full path. Give another --workdir.")
     with contextlib.ExitStack() as stack:
@@ -94,14 +121,19 @@ def open_run(
                 f"cannot use {path} as a run folder ({error.strerror}). Give another --workdir."
             ) from error
         _check(path, identity, incidental)
-        run = Run(path)
-        if run.results() is None:
-            settings = {**identity, **incidental}
-            config = {"format": FORMAT, "settings": settings, "environment": environment()}
-            files.write_json(path / "config.json", config)
-        with run.stopwatch:
-            yield run
-        files.remove(run.scratch)
+        yield path
+
+
+def _check_bucket(path: epath.Path) -> None:
+    try:
+        (path / _LOCK).write_bytes(b"")
+        (path / _LOCK).unlink()
+    except Exception as error:  # Its client's errors share no base.
+        cause = str(error).partition("\n")[0][:200]
+        raise InputError(
+            f"cannot write to {path} ({cause}). Check the bucket's name and your credentials, and "
+            "install gtdp-jax's `gcs` extra."
+        ) from error
 
 
 def environment() -> dict[str, Any]:
@@ -115,6 +147,7 @@ def environment() -> dict[str, Any]:
         "backend": jax.default_backend(),
         "device": jax.devices()[0].device_kind,
         "device_count": jax.device_count(),
+        "process_count": jax.process_count(),
     }
 
 

@@ -9,7 +9,7 @@ from unicodedata import normalize
 import numpy as np
 
 from gtdp_jax.data_pipelines import npz, photos, pickles
-from gtdp_jax.data_pipelines.dataset import DataError, Dataset, digest
+from gtdp_jax.data_pipelines.dataset import MAX_BYTES, DataError, Dataset, digest
 from gtdp_jax.data_pipelines.targets import Target
 from gtdp_jax.errors import InputError
 from gtdp_jax.runs import manifests
@@ -136,6 +136,8 @@ def _numbered(
             entries.append((int(file.stem), file, label))
     if not entries:
         raise InputError(f"{root / parts[0]} holds no class folders of images. Export it again.")
+    if len(entries) * np.prod(dataset.image_shape) > MAX_BYTES:
+        raise InputError(f"{root} is too large to read back. Give an export of the poisons alone.")
     numbers, found, labels = zip(*sorted(entries), strict=True)
     return _whole(numbers), photos.read_all(found, dataset.image_shape), _whole(labels, np.int32)
 

@@ -13,8 +13,20 @@ import jax
 import numpy as np
 from etils import epath
 
-from gtdp_jax import augment, defenses, gradients, inference, loop, models, recipe, training
+from gtdp_jax import (
+    augment,
+    defenses,
+    feeding,
+    gradients,
+    inference,
+    loop,
+    models,
+    recipe,
+    sharding,
+    training,
+)
 from gtdp_jax.data_pipelines.dataset import Dataset
+from gtdp_jax.data_pipelines.streams import Images
 from gtdp_jax.runs import files
 from gtdp_jax.runs.cache import ModelCache
 from gtdp_jax.runs.folder import Run
@@ -25,11 +37,11 @@ from gtdp_jax.tasks.progress import Bars, say
 from gtdp_jax.tasks.settings import Settings
 from gtdp_jax.training import Trainer
 
-Images = Callable[[], np.ndarray]  # Called only if there is training to do.
+GetImages = Callable[[], Images]  # Called only if there is training to do.
 
 
 def side_by_side() -> int:
-    """Models to train at once. On an H100 two are a tenth faster each, and four no better."""
+    """Models per device at once. On an H100 two are a tenth faster each, and four no better."""
     return 2 if jax.default_backend() == "gpu" else 1
 
 
@@ -42,7 +54,7 @@ class Classifiers:
         self._cache = ModelCache(settings.cache_dir, settings.cache_size * 1e9)
 
     def clean(
-        self, plan: Plan, jobs: Sequence[Job], images: Images | None = None
+        self, plan: Plan, jobs: Sequence[Job], images: GetImages | None = None
     ) -> Iterator[saved.Trained]:
         """Models of the unpoisoned data, which all runs share through the cache.
 
@@ -64,13 +76,13 @@ class Classifiers:
             yield from trained
 
     def poisoned(
-        self, plan: Plan, jobs: Sequence[Job], images: Images, folder: epath.Path
+        self, plan: Plan, jobs: Sequence[Job], images: GetImages, folder: epath.Path
     ) -> Iterator[saved.Trained]:
         """Models of these training images, kept in `folder`."""
         for group in _groups(jobs):
             yield from self._obtain(plan, group, [folder / job.name for job in group], images)
 
-    def predict(self, trained: saved.Trained, images: np.ndarray) -> np.ndarray:
+    def predict(self, trained: saved.Trained, images: Images) -> np.ndarray:
         model = trained.blueprint.build(self._settings.precision)
         with self._run.stopwatch.phase("evaluation"):
             return training.predict(model, trained.variables, images)
@@ -85,7 +97,7 @@ class Classifiers:
         for _, states in itertools.islice(
             trainer.run([jax.random.key(0)], *self._dataset.train), 4
         ):
-            jax.block_until_ready(states)
+            jax.block_until_ready(states.pick(lambda state: state.loss))
             clock.append(time.monotonic())
         return float(np.diff(clock).min()) * trainer.steps_per_epoch
 
@@ -103,12 +115,13 @@ class Classifiers:
         )
 
     def _obtain(
-        self, plan: Plan, jobs: Sequence[Job], homes: Sequence[epath.Path], images: Images
+        self, plan: Plan, jobs: Sequence[Job], homes: Sequence[epath.Path], images: GetImages
     ) -> list[saved.Trained]:
-        found = {job: saved.load(h) for job, h in zip(jobs, homes, strict=True) if h.exists()}
+        places = dict(zip(jobs, homes, strict=True))
+        found = {job: saved.load(home) for job, home in places.items() if files.is_whole(home)}
         for job in found:
             say(f"{job.name}: already trained")
-        missing = {job: home for job, home in zip(jobs, homes, strict=True) if job not in found}
+        missing = {job: home for job, home in places.items() if job not in found}
         if missing:
             data = images(), self._dataset.train.labels
             with self._fitter.fit(plan.trainer, list(missing), *data, plan.start) as states:
@@ -125,14 +138,14 @@ class Classifiers:
 
 
 def _groups(jobs: Sequence[Job]) -> list[Sequence[Job]]:
-    size = side_by_side()
+    size = side_by_side() * sharding.device_count()
     return [jobs[start : start + size] for start in range(0, len(jobs), size)]
 
 
 @functools.cache
 def _training_code() -> str:
     """A digest of the source that shapes a model, so that no edit can meet a stale cache."""
-    modules = training, loop, recipe, augment, gradients, inference, seeds
+    modules = training, loop, feeding, sharding, recipe, augment, gradients, inference, seeds
     sources = [Path(str(module.__file__)) for module in modules]
     for package in models, defenses:
         sources += sorted(Path(str(package.__file__)).parent.glob("*.py"))

@@ -1,13 +1,13 @@
 """The crafting phase of a run: Algorithm 1 with surrogates from disk, checkpoints and a bar."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from gtdp_jax import backend, training
+from gtdp_jax import backend, sharding, training
 from gtdp_jax.errors import RunError
 from gtdp_jax.poisoning import baselines
 from gtdp_jax.poisoning.bases import substitute
@@ -15,6 +15,7 @@ from gtdp_jax.poisoning.crafting import Crafter, Surrogate, aim
 from gtdp_jax.poisoning.search import Search, SearchState
 from gtdp_jax.runs import checkpoints, files
 from gtdp_jax.runs.folder import Run
+from gtdp_jax.runs.pace import Pace
 from gtdp_jax.tasks import catalog, plans, saved, seeds
 from gtdp_jax.tasks.classifiers import Classifiers
 from gtdp_jax.tasks.fitting import Job
@@ -31,9 +32,10 @@ class Crafting:
         self._trial, self._run, self._classifiers, self._bars = trial, run, classifiers, bars
         self._case, settings = trial.case, trial.settings
         dataset = self._case.dataset
+        rate = 0.025 if settings.imagenet else 0.1  # In normalised units, as the authors have it.
         crafter = Crafter(
             epsilon=settings.epsilon / 255,
-            learning_rate=tuple(0.1 * std for std in dataset.std),
+            learning_rate=tuple(rate * std for std in dataset.std),
             steps=settings.steps,
             distance=catalog.LOSSES[settings.loss],
             augment=None if settings.augment_poisoner == "off" else plans.augmentation(dataset),
@@ -50,7 +52,7 @@ class Crafting:
     def poisons(self) -> np.ndarray:
         """The poisons as `poisons.npz` holds them, or if it is not there, newly crafted."""
         settings, path = self._trial.settings, self._run.path / "poisons.npz"
-        if path.exists():
+        if files.is_whole(path):
             return files.read_arrays(path)["images"]
         if settings.recipe == "random-noise":
             rng = seeds.rng(settings.seed, seeds.CRAFTING)
@@ -67,7 +69,7 @@ class Crafting:
         ):
             return {"precision": "float32", "sign_agreement": None}
         path = self._run.scratch / "arithmetic.json"
-        if not path.exists():
+        if not files.is_whole(path):
             agreement = self._sign_agreement()
             precision = "bfloat16" if agreement >= MIN_SIGN_AGREEMENT else "float32"
             say(f"crafting in {precision}: bfloat16 gives {agreement:.1%} of float32's signs")
@@ -75,29 +77,57 @@ class Crafting:
         return files.read_json(path)
 
     def _craft(self) -> np.ndarray:
-        search, bases = self._search, self._bases
-        series = checkpoints.Series(
-            self._run.scratch / "crafting", self._trial.settings.checkpoint_seconds
-        )
-        state = series.latest(lambda: jax.eval_shape(search.init, self._key, bases))
-        start = int(state.done) if state else 0
-        if start == 0:
+        """Restarts run side by side, one to a team, and join the first of them as it ends."""
+        search, steps = self._search, self._search.crafter.steps
+        state = self._resumed("crafting") or search.begin(self._key, self._bases)
+        if state.done == 0:
             _ = self._clean_ensemble, self.arithmetic  # Before the bar's clock starts.
-        with self._bars.bar("crafting", search.steps, start) as update:
-            for done, state in search.run(self._key, self._surrogates, bases, self._labels, state):  # noqa: B020
-                if not np.isfinite(state.curves).all() or not np.isfinite(state.craft.delta).all():
-                    raise RunError(
-                        f"the matching loss stopped being finite at step {done}. The last good "
-                        "checkpoint is kept; try another --seed, or --precision float32."
-                    )
-                update(done)
-                # Always before a retraining, whose model must match the state it resumes with.
-                if search.stage(done) != search.stage(done - 1) or series.due():
-                    series.save(done, state)
-                    self._run.log({"crafting": self._curve(state)})
-        assert state is not None
+        with self._bars.bar("crafting", search.steps, int(state.done)) as update:
+            while state.done < search.steps:
+                restart, step = divmod(int(state.done), steps)
+                ahead = self._resumed(f"crafting-{restart}") if step == 0 else None
+                if ahead:
+                    state = search.join(state, ahead)
+                    continue
+                level = {"crafting": state}
+                for other in range(restart + 1, search.restarts)[: sharding.device_count() - 1]:
+                    name = f"crafting-{other}"
+                    begun = self._resumed(name) or search.begin(self._key, self._bases, other)
+                    if begun.done == other * steps + step:
+                        level[name] = begun
+                state = self._advance(level, update)
         self._run.log({"crafting": self._curve(state)})
         return np.asarray(state.best)
+
+    def _resumed(self, name: str) -> SearchState | None:
+        series = checkpoints.Series(self._run.scratch / name)
+        return series.latest(lambda: jax.eval_shape(self._search.init, self._key, self._bases))
+
+    def _advance(self, level: dict[str, SearchState], update: Callable[[int], None]) -> SearchState:
+        """Takes these restarts to their ends, and returns the first."""
+        search, steps = self._search, self._search.crafter.steps
+        inputs = self._key, self._surrogates, self._bases, self._labels, list(level.values())
+        before = int(level["crafting"].done) // steps * steps
+
+        def check(values: Any) -> None:
+            if not all(np.isfinite(value).all() for value in values):
+                raise RunError(
+                    f"the matching loss stopped being finite at step {dones[0]}. The last good "
+                    "checkpoint is kept; try another --seed, or --precision float32."
+                )
+
+        with Pace(self._trial.settings.checkpoint_seconds) as pace:
+            for dones, states in search.run_restarts(*inputs):
+                check(states.pick(lambda state: state.curves))
+                update(before + (dones[0] - before) * len(level))
+                # Always before a retraining, whose model must match the state it resumes with.
+                if pace.due() or search.stage(dones[0]) != search.stage(dones[0] - 1):
+                    check(state.craft.delta for state in states)
+                    for name, done, state in zip(level, dones, states, strict=True):
+                        checkpoints.Series(self._run.scratch / name).save(done, state)
+                    self._run.log({"crafting": self._curve(states[0])})
+                    pace.saved()
+        return states[0]
 
     def _curve(self, state: SearchState) -> list[dict[str, float]]:
         curves = {name: np.asarray(x).tolist() for name, x in state.curves._asdict().items()}

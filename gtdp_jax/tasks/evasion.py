@@ -53,7 +53,7 @@ class _Evasion:
         for name, goal in self._campaign.goals.items():
             generator = self._generator(name, goal)
             scored = run.scratch / f"{name}.json"
-            if not scored.exists():
+            if not files.is_whole(scored):
                 files.write_json(scored, self._rows(name, generator))
             rows += files.read_json(scored)
             with run.stopwatch.phase("report"):
@@ -80,7 +80,7 @@ class _Evasion:
         with self._run.stopwatch.phase("classifiers"):
             [trained] = self._classifiers.clean(plan, [Job(plan.slug, seeds.classifier(name))])
             home = self._run.path / "victims" / f"{plan.slug}-0"
-            if home.exists():  # The generators so far were trained against that one.
+            if files.is_whole(home):  # The generators so far were trained against that one.
                 trained = saved.load(home)
             elif plan.trainer.steps:
                 saved.save(home, trained)
@@ -92,7 +92,7 @@ class _Evasion:
 
     def _generator(self, name: str, goal: Goal) -> generators.Generator:
         home, context = self._run.path / "generators" / name, (self._opponents,)
-        if not home.exists():
+        if not files.is_whole(home):
             job, trainer = Job(name, seeds.GENERATOR), self._campaign.trainer
             with (
                 self._run.stopwatch.phase("generators"),
@@ -158,7 +158,9 @@ class _Evasion:
         count, classes = min(len(labels), 2 * 10**6 // images[0].size + 1), trainer.num_classes
         targets = (labels[:count] + 1 + np.arange(count) // classes % (classes - 1)) % classes
         fit = backend.jit(direct.rescaled, static_argnums=0)
-        params = fit(trainer.attack, state.variables, images[:count], targets, goal.fidelity)
+        params = fit(
+            trainer.attack, state.variables, np.asarray(images[:count]), targets, goal.fidelity
+        )
         return Partial(_perturb(trainer.attack), params)
 
     def _sample(self, generator: generators.Generator) -> report.Sample:

@@ -12,6 +12,10 @@ def run(settings: ExportSettings) -> None:
     if whole and settings.format == "benchmark":
         raise InputError("the benchmark's pickles hold the poisons alone. Leave out --contents.")
     dataset, poisons = read_poisons(settings)
+    if whole and settings.format == "npz" and dataset.streamed:
+        raise InputError(
+            f"{dataset.name} is streamed, so it does not fit in one array. Give --format folder."
+        )
     has_views = poisons.target or settings.target or settings.dataset == "shapes"
     if has_views or settings.format == "benchmark":
         case = read_case(settings, dataset, poisons)

@@ -10,7 +10,7 @@ import numpy as np
 from etils import epath
 from jax.typing import ArrayLike
 
-from gtdp_jax import backend
+from gtdp_jax import hosts
 from gtdp_jax.errors import InputError
 from gtdp_jax.evasion.attack import Attack
 from gtdp_jax.inference import in_batches
@@ -72,8 +72,8 @@ class Generator:
             raise InputError(
                 f"the target must be a class's name, or numbers from 0 to {len(classes) - 1}."
             )
-        perturb = functools.partial(_compiled(self.blueprint), jax.device_put(self.params))
-        return in_batches(perturb, images, np.broadcast_to(numbers, len(images)))
+        targets = np.broadcast_to(numbers, len(images))
+        return in_batches(_perturb(self.blueprint), self.params, images, targets)
 
 
 def save(path: epath.Path, generator: Generator) -> None:
@@ -82,11 +82,12 @@ def save(path: epath.Path, generator: Generator) -> None:
     saved.write(path, CARD, card, generator.params)
 
 
+@hosts.once
 def load_generator(path: epath.PathLike) -> Generator:
     """Reads the generator of an `upset` or `angri` run, or one of a sweep's, under generators/."""
     path = epath.Path(path)
     cards = [path / CARD] if (path / CARD).exists() else sorted(path.glob(f"generators/*/{CARD}"))
-    folders = [card.parent for card in cards if card.parent.suffix != files.PARTIAL]
+    folders = [card.parent for card in cards if files.is_whole(card.parent)]
     if not folders:
         raise InputError(f"{path} holds no trained generator. Give an upset or angri run's folder.")
     if len(folders) > 1:
@@ -101,5 +102,5 @@ def load_generator(path: epath.PathLike) -> Generator:
 
 
 @functools.cache
-def _compiled(blueprint: Blueprint) -> Any:
-    return backend.jit(blueprint.build().perturb)
+def _perturb(blueprint: Blueprint) -> Any:
+    return blueprint.build().perturb

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import optax
 
 from gtdp_jax import defenses
@@ -91,6 +92,13 @@ def make(settings: VictimSettings, dataset: Dataset, poisons: int) -> Lineup:
         filters = [n for n, g in guards.items() if g.defense.drops and not n.startswith(_RANDOM)]
         controls = (f"{_RANDOM}={name}" for name in filters if name != "spectral")
         guards |= {name: _guard(name, budget, dataset) for name in controls}
+    for guard in guards.values():
+        if guard.defense.drops and dataset.streamed:
+            raise InputError(
+                f"--defense {guard.name} judges the whole training set in memory, and "
+                f"{dataset.name} is streamed. Choose a defence that drops no images, or raise "
+                "--stream-above."
+            )
     augment, benchmark = settings.augment_victim != "off", settings.victim_recipe == "benchmark"
     victims = tuple(
         plans.make(
@@ -146,7 +154,7 @@ def _piece(text: str, budget: float, dataset: Dataset) -> tuple[Defense, Any]:
             raise TypeError(
                 f"it gives a {type(piece).__name__}, not a Defense or an optax transform"
             )
-        piece.images(dataset.train.images[:2])
+        piece.images(np.asarray(dataset.train.images[:2]))
     except Exception as error:  # The factory may be anyone's.
         raise InputError(f"--defense {text} cannot be used ({plugins.cause(error)}).") from error
     return piece, digest

@@ -68,7 +68,7 @@ def make(
         plugins.trust(name, settings.cache_dir)
     layout = catalog.layout(name, dataset.image_shape)
     blueprint = saved.Blueprint(
-        layout, dataset.classes, dataset.image_shape, dataset.mean, dataset.std
+        layout, dataset.classes, dataset.image_shape, dataset.mean, dataset.std, dataset.margin
     )
     recipe, start = catalog.recipe(name, settings.epochs), None
     usual = augmentation(dataset)

@@ -16,7 +16,7 @@ def run(settings: PredictSettings) -> None:
     if settings.checkpoint is None or settings.images is None:
         raise InputError("--task=predict needs --checkpoint and --images.")
     blueprint, variables, *_ = weights.load(settings.checkpoint, settings)
-    names, images = layouts.images(settings.images, blueprint.image_shape)
+    names, images = layouts.images(settings.images, (*blueprint.image_shape, blueprint.margin))
     model = blueprint.build(catalog.precision(settings.precision))
     logits = training.predict(model, variables, images)
     confidence = 1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1)

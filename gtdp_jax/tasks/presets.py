@@ -4,6 +4,7 @@ from typing import Any
 
 from gtdp_jax.tasks.settings import BUILT_IN_DATASETS
 
+_IMAGENET = {"dataset": "imagenet", "target_class": "n04285008", "epsilon": 8.0}  # Sports car.
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {
         "dataset": "shapes",
@@ -41,6 +42,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         "victim_recipe": "benchmark",
     },
     "mnist": {"dataset": "mnist", "model": "m1"},
+    "imagenet100": _IMAGENET | {"imagenet": "subset", "budget": 0.005, "retrains": 2},
+    # The subset's 0.5% would be five times a class here, so this keeps its number of poisons.
+    "imagenet": _IMAGENET
+    | {"imagenet": "all", "budget": 0.0005, "retrains": 1}
+    | {"surrogate_epochs": 60, "epochs": 120, "victim_runs": 1},
 }
 # What a baseline changes in a preset.
 RECIPES: dict[str, dict[str, Any]] = {
@@ -59,7 +65,7 @@ EVASION: dict[str, dict[str, Any]] = {
 def defaults(preset: str, dataset: str | None, task: str) -> dict[str, Any]:
     """A preset's values. Its class names are for its own data set, its sizes for built-in ones."""
     values = PRESETS[preset] | (EVASION.get(preset, {}) if task in ("upset", "angri") else {})
-    if dataset in (None, values["dataset"]):
+    if dataset in (None, values["dataset"]) or "imagenet" in values:
         return values
     dropped = ("_class",) if dataset in BUILT_IN_DATASETS else ("_class", "train_size", "test_size")
     return {name: value for name, value in values.items() if not name.endswith(dropped)}

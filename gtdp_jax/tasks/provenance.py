@@ -11,7 +11,16 @@ from gtdp_jax.errors import InputError
 from gtdp_jax.runs import manifests
 from gtdp_jax.tasks.settings import MODELS, Settings, flag_name
 
-_DATA = ("dataset", "data_dir", "train_size", "test_size", "validation_size", "image_size")
+_DATA = (
+    "dataset",
+    "data_dir",
+    "train_size",
+    "test_size",
+    "validation_size",
+    "image_size",
+    "imagenet",
+    "stream_above",
+)
 _TARGET = ("target", "object", "subfolders", "known_files")
 _TRAINING = (
     "seed", "model", "victims", "epochs", "learning_rate", "batch_size", "victim_weights",

@@ -11,6 +11,7 @@ import flax.linen as nn
 import jax
 from etils import epath
 
+from gtdp_jax import hosts
 from gtdp_jax.errors import InputError
 from gtdp_jax.models import Classifier, Foreign
 from gtdp_jax.runs import checkpoints, files
@@ -29,6 +30,7 @@ class Blueprint:
     image_shape: tuple[int, ...]
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    margin: int = 0  # As in `photos.Frame`.
 
     def build(self, precision: str = "float32") -> nn.Module:
         if plugins.is_plugin(self.model):
@@ -52,6 +54,7 @@ def save(path: epath.Path, trained: Trained) -> None:
     write(path, _CARD, card, trained.variables)
 
 
+@hosts.once
 def load(path: epath.PathLike) -> Trained:
     """Reads a saved classifier, or the one in a `train` run's folder."""
     folder, found = _folder(path), blueprint(path)
@@ -60,11 +63,12 @@ def load(path: epath.PathLike) -> Trained:
         return Trained(found, variables, card["curve"], tuple(card.get("dropped", ())))
 
 
+@hosts.once
 def blueprint(path: epath.PathLike) -> Blueprint:
     """What `load` would build, without building it."""
     with reading(_folder(path), _CARD) as card:
-        sequences = (tuple(card[name]) for name in ("classes", "image_shape", "mean", "std"))
-        return Blueprint(str(card["model"]), *sequences)
+        lists = {name: tuple(card[name]) for name in ("classes", "image_shape", "mean", "std")}
+        return Blueprint(str(card["model"]), margin=int(card.get("margin", 0)), **lists)
 
 
 @functools.cache
@@ -73,6 +77,7 @@ def shapes(blueprint: Blueprint) -> Any:
     return jax.eval_shape(blueprint.build().init, jax.random.key(0), image)
 
 
+@hosts.once
 def write(path: epath.Path, card_name: str, card: dict[str, Any], variables: Any) -> None:
     with files.staged(path) as partial:
         checkpoints.save(partial / "variables", variables)

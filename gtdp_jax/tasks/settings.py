@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, Literal
 
 import platformdirs
@@ -22,6 +22,10 @@ DEFENSES = (
 BUILT_IN_DATASETS = ("shapes", "cifar10", "mnist")
 Precision = Literal["auto", "float32", "bfloat16"]
 Switch = Literal["on", "off"]
+Preset = Literal[
+    "demo", "cifar10-small", "cifar10", "cifar10-birds", "benchmark", "mnist", "imagenet100",
+    "imagenet",
+]  # fmt: skip
 
 _POISONS = "a run folder, or an export of ours, of the poisoning benchmark or of forest"
 _CACHE = platformdirs.user_cache_path("gtdp-jax")
@@ -67,15 +71,14 @@ class Settings:
     task: Literal["gtdp", "train", "predict", "evaluate", "export", "upset", "angri", "perturb"] = (
         _flag("gtdp", "what to do")
     )
-    preset: Literal["demo", "cifar10-small", "cifar10", "cifar10-birds", "benchmark", "mnist"] = (
-        _flag("demo", "supplies defaults for the other flags", incidental=True)
-    )
+    preset: Preset = _flag("demo", "supplies defaults for the other flags", incidental=True)
     workdir: Path | None = _flag(
-        None, "the run folder; by default under runs/, named after the settings", incidental=True
+        None, "the run folder, or gs://BUCKET/NAME; by default under runs/", incidental=True
     )
     seed: int = _flag(0, "fixes every random draw", least=0)
     dataset: str = _flag(
-        "cifar10", "shapes (synthetic), cifar10, mnist, tfds:NAME, class folders, or an .npz file"
+        "cifar10",
+        "shapes (synthetic), cifar10, mnist, imagenet, tfds:NAME, class folders, or an .npz file",
     )
     data_dir: Path | None = _flag(
         None, "where the data set is; by default it is downloaded to the cache", incidental=True
@@ -88,6 +91,12 @@ class Settings:
         "score on the last training images, and not train on them", least=1
     )
     image_size: int | None = _option("crop and scale every image to this many pixels", least=1)
+    imagenet: Literal["subset", "all"] | None = _option(
+        "crop and normalise as for ImageNet, and keep the paper's 100 classes or all"
+    )
+    stream_above: float | None = _option(
+        "gigabytes of pixels past which images stay in their files; by default 2", least=0
+    )
     model: str = _flag(
         "resnet18",
         f"the classifier, which in gtdp is the surrogate: {', '.join(MODELS)}, or "
@@ -106,6 +115,14 @@ class Settings:
         "auto", "of activations; auto is bfloat16 on accelerators that have it"
     )
     checkpoint_seconds: float = _flag(60.0, "between checkpoints", least=0, incidental=True)
+    distributed: bool = _flag(
+        False, "join the other hosts of a TPU pod, or a Slurm or Open MPI job", incidental=True
+    )
+    coordinator: str | None = _flag(
+        None, "or join them by hand: HOST:PORT of process 0", incidental=True
+    )
+    num_processes: int | None = _flag(None, "with --coordinator", least=1, incidental=True)
+    process_id: int | None = _flag(None, "likewise, from 0", least=0, incidental=True)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -115,6 +132,19 @@ class Settings:
                     limit = "below 2^31" if value >= 2**31 else f"at least {least}"
                     raise InputError(f"{flag_name(field.name)} must be {limit}, not {value}.")
         _check_model("--model", self.model)
+        self._check_hosts()
+
+    def _check_hosts(self) -> None:
+        address, count, number = self.coordinator, self.num_processes, self.process_id
+        if address is None or count is None or number is None:
+            if (address, count, number) != (None, None, None):
+                raise InputError("give all of --coordinator, --num-processes and --process-id.")
+        elif not re.fullmatch(r".+:\d{1,5}", address):
+            raise InputError(f"--coordinator is HOST:PORT, not {address}.")
+        elif number >= count:
+            raise InputError(f"--process-id counts from 0, so it must be below {count}.")
+        if (self.distributed or address) and self.task in ("predict", "export", "perturb"):
+            raise InputError(f"--task={self.task} runs on one host. Start it there alone.")
 
     def record(self, *, incidental: bool) -> dict[str, Any]:
         """The incidental settings, or the others, as JSON values."""
@@ -124,7 +154,7 @@ class Settings:
             if field.metadata["incidental"] == incidental
             and not (field.metadata["optional"] and getattr(self, field.name) is None)
         }
-        return {k: str(v) if isinstance(v, Path) else v for k, v in values.items()}
+        return {k: str(v) if isinstance(v, PurePath) else v for k, v in values.items()}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,12 +4,13 @@ import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gtdp_jax.data_pipelines import (
     archives,
     cifar10,
     class_folders,
+    imagenet,
     layouts,
     mnist,
     npz,
@@ -32,6 +33,14 @@ _PUBLISHED = {"cifar10": cifar10, "mnist": mnist}
 def locate(settings: S) -> S:
     """Moves a path from --dataset to --data-dir, since paths are no part of a run's identity."""
     name = settings.dataset
+    if name == "imagenet":
+        if settings.data_dir is None or not settings.data_dir.is_dir():
+            raise InputError(
+                "ImageNet cannot be downloaded. Give --data-dir: a folder with train/ and val/, or "
+                "tensorflow-datasets' folder, with imagenet2012/."
+            )
+        name = "tfds:imagenet2012" if (settings.data_dir / "imagenet2012").is_dir() else "folder"
+        return dataclasses.replace(settings, dataset=name, imagenet=settings.imagenet or "all")
     if name in BUILT_IN_DATASETS or name.startswith("tfds:"):
         return settings
     if name in ("folder", "npz") and settings.data_dir is not None:
@@ -65,8 +74,10 @@ def dataset(settings: Settings) -> Dataset:
 def _read(settings: Settings) -> Dataset:
     name, folder, side = settings.dataset, settings.data_dir, settings.image_size
     sizes = settings.train_size, settings.test_size
-    if name.startswith("tfds:"):
-        return tfds.load(name.removeprefix("tfds:"), folder, *sizes, side)
+    if name == "folder" or name.startswith("tfds:"):
+        return _streamable(settings)
+    if settings.imagenet:
+        raise InputError(f"ImageNet is read from class folders or from tfds:NAME, not from {name}.")
     if name == "shapes":
         if folder is not None:
             say("The built-in shapes need no --data-dir. For your own data, give --dataset PATH.")
@@ -78,9 +89,27 @@ def _read(settings: Settings) -> Dataset:
             _PUBLISHED[name].download(home)
         return _resized(_PUBLISHED[name].load(home, *sizes), side)
     assert folder is not None
-    if name == "npz":
-        return _resized(npz.load(folder, *sizes), side)
-    return class_folders.load(folder, *sizes, side)
+    return _resized(npz.load(folder, *sizes), side)
+
+
+def _streamable(settings: Settings) -> Dataset:
+    options: dict[str, Any] = {"image_size": settings.image_size}
+    if settings.stream_above is not None:
+        options["resident_bytes"] = settings.stream_above * 1e9
+    if settings.imagenet:
+        side = settings.image_size or imagenet.SIDE
+        options |= {"image_size": side, "margin": imagenet.margin(side)}
+        options |= {"choose": imagenet.subset} if settings.imagenet == "subset" else {}
+    folder, sizes = settings.data_dir, (settings.train_size, settings.test_size)
+    if settings.dataset == "folder":
+        assert folder is not None
+        data = class_folders.load(folder, *sizes, **options)
+    else:
+        name, notes = settings.dataset.removeprefix("tfds:"), settings.cache_dir / "labels"
+        data = tfds.load(name, folder, *sizes, **options, notes=notes)
+    if data.streamed:
+        say(f"{data.name} is streamed: {len(data.train.labels):,} training images.")
+    return imagenet.normalised(data) if settings.imagenet else data
 
 
 def target(settings: TargetSettings, data: Dataset) -> targets.Target:
@@ -91,7 +120,7 @@ def target(settings: TargetSettings, data: Dataset) -> targets.Target:
     if not settings.target.exists():
         raise InputError(f"--target {settings.target} does not exist. Give a folder of photos.")
     with archives.opened(settings.target) as path:
-        objects = layouts.objects(path, data.image_shape, settings.subfolders)
+        objects = layouts.objects(path, (*data.image_shape, data.margin), settings.subfolders)
         names = list(objects)
         if settings.object is not None:
             return objects[_named(settings.object, names)]()

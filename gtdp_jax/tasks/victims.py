@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gtdp_jax import defenses, loop
+from gtdp_jax.data_pipelines.streams import Images
 from gtdp_jax.poisoning import scores
 from gtdp_jax.poisoning.bases import substitute
 from gtdp_jax.report import page, summary
@@ -87,12 +88,12 @@ class Judging:
 
     def _judge(self, plan: Plan, guard: Guard, poisoned: bool) -> scores.Verdicts:
         views, test = self._case.target.images, self._case.dataset.test.images
-        both, verdicts = np.concatenate([views, test]), []
+        verdicts = []
         with self._run.stopwatch.phase("victims" if poisoned else "controls"):
             for trained in self._trained(plan, guard, poisoned, range(self._settings.victim_runs)):
-                logits = self._classifiers.predict(trained, both)
+                on_views, on_test = (self._classifiers.predict(trained, x) for x in (views, test))
                 dropped = np.isin(np.arange(plan.trainer.shape[0]), trained.dropped)
-                verdicts.append((logits[: len(views)], logits[len(views) :].argmax(-1), dropped))
+                verdicts.append((on_views, on_test.argmax(-1), dropped))
         return scores.Verdicts(*map(np.stack, zip(*verdicts, strict=True)))
 
     def _trained(
@@ -101,7 +102,7 @@ class Judging:
         plan, (clean, labels), poisons = guard.plan(plain), self._case.dataset.train, self._poisons
 
         @functools.cache
-        def images() -> np.ndarray:
+        def images() -> Images:
             given = substitute(clean, poisons.indices, poisons.images) if poisoned else clean
             return guard.defense.images(given)
 

@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy as np
 from flax import traverse_util
 
+from gtdp_jax.data_pipelines import imagenet
 from gtdp_jax.errors import InputError
 from gtdp_jax.models.resnet import TORCHVISION_NAMES
 from gtdp_jax.tasks import plugins, saved
 from gtdp_jax.tasks.settings import Settings
-
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def load(path: Path, settings: Settings) -> saved.Trained:
@@ -62,7 +61,7 @@ def _from_torch(file: Path) -> saved.Trained:
         if not name.endswith("num_batches_tracked")
     }
     classes = tuple(map(str, range(np.size(theirs.get("fc.bias", 0)))))
-    blueprint = saved.Blueprint("resnet18_224", classes, (224, 224, 3), IMAGENET_MEAN, IMAGENET_STD)
+    blueprint = saved.Blueprint("resnet18_224", classes, (224, 224, 3), imagenet.MEAN, imagenet.STD)
     ours, wrong = {}, []
     for path, leaf in traverse_util.flatten_dict(saved.shapes(blueprint)).items():
         name = ".".join(path[1:])
