@@ -102,12 +102,13 @@ def evenly_spaced(target: Target, count: int) -> np.ndarray:
     )
 
 
-def arc(target: Target, count: int) -> np.ndarray:
+def arc(target: Target, count: int, at: float = 0.5) -> np.ndarray:
     """A mask of `count` consecutive known views per scene.
 
-    They are the middle ones, so that distances to them hold whether or not the ends meet.
+    `at` is 0 for the first ones and 1 for the last. Distances to the middle ones hold whether or
+    not the sequence's ends meet.
     """
-    return _per_scene(target, count, lambda views: np.arange(count) + (views - count) // 2)
+    return _per_scene(target, count, lambda views: np.arange(count) + int((views - count) * at))
 
 
 def named(target: Target, names: Sequence[str]) -> np.ndarray:

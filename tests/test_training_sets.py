@@ -256,7 +256,10 @@ def test_tfds_sets_are_prepared_and_read_in_one_order(tmp_path):
     for _ in range(2):  # The second time, from the labels that the first noted.
         streamed = tfds.load("gtdp_pets", tmp_path / "ours", resident_bytes=0, notes=tmp_path / "n")
         assert streamed.streamed
-        assert_same(streamed, data)
+        for ours, theirs in zip(
+            (*streamed.train, *streamed.test), (*data.train, *data.test), strict=True
+        ):
+            np.testing.assert_array_equal(ours, theirs)
     with pytest.raises(DataError, match="array_record"):
         tfds.load("gtdp_pets", tmp_path / "theirs", resident_bytes=0)
     with pytest.raises(DataError, match="cannot load tfds:no_such_set"):

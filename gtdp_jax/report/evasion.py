@@ -70,7 +70,7 @@ def text(results: Results) -> str:
 def page(
     results: Results, settings: Results, metrics: Points, samples: Mapping[str, Sample]
 ) -> bytes:
-    gain = 127 / max(1, *(np.abs(sample.residuals).max() for sample in samples.values()))
+    gain = _gain(samples)
     trade_off = {}
     for victim, rows in _by_victim(results).items():
         trade_off[f"{results['method'].upper()} on {victim}"] = rows
@@ -94,6 +94,26 @@ def page(
             for y, label in (("tfr", "targeted fooling rate"), ("fidelity_score", "fidelity score"))
         },
     )
+
+
+def sheets(samples: Mapping[str, Sample]) -> dict[str, np.ndarray]:
+    """Each generator's `perturbed` images and `residuals`, tiled into one picture each."""
+
+    def tiled(grid: np.ndarray) -> np.ndarray:
+        return np.vstack(list(map(np.hstack, grid))).astype(np.uint8)
+
+    return {
+        f"{name}/{kind}": tiled(grid)
+        for name, sample in samples.items()
+        for kind, grid in {
+            "perturbed": sample.perturbed,
+            "residuals": 128 + _gain(samples) * sample.residuals,
+        }.items()
+    }
+
+
+def _gain(samples: Mapping[str, Sample]) -> float:
+    return 127 / max(1, *(np.abs(sample.residuals).max() for sample in samples.values()))
 
 
 def _by_victim(results: Results) -> dict[str, list[Results]]:

@@ -57,11 +57,30 @@ def scatter(points: Sequence[tuple[str, str, float, float]], x: str, y: str) -> 
     return _svg(axes)
 
 
+def bands(named: Mapping[str, Sequence[tuple[Any, float, Any]]], x: str, y: str) -> str:
+    """A line for each name, through points of (x, y, y's interval or None). x may be words."""
+    axes, drawn = _axes(x, y), []
+    for points in named.values():
+        places, values, intervals = zip(*points, strict=True)
+        ends = np.array([i or (v, v) for v, i in zip(values, intervals, strict=True)])
+        spread = np.abs(ends.T - np.array(values)[None])
+        drawn.append(axes.errorbar(places, values, spread, marker=".", elinewidth=0.6))
+    _legend(axes, drawn, list(named))
+    return _svg(axes)
+
+
+def heatmap(cells: Mapping[tuple[str, str], float], x: str, y: str, label: str) -> str:
+    columns, rows = (list(dict.fromkeys(place[part] for place in cells)) for part in (0, 1))
+    values = [[cells.get((column, row), np.nan) for column in columns] for row in rows]
+    axes = _axes(x, y)
+    axes.figure.colorbar(axes.imshow(values, origin="lower", aspect="auto"), label=label)
+    axes.set_xticks(range(len(columns)), columns, fontsize="x-small")
+    axes.set_yticks(range(len(rows)), rows, fontsize="x-small")
+    return _svg(axes)
+
+
 def _legend(axes: Any, drawn: Sequence[Any], names: Sequence[str]) -> None:
-    for text in axes.legend(
-        drawn, names, fontsize="x-small", frameon=False, loc=(1.02, 0)
-    ).get_texts():
-        text.set_parse_math(False)
+    axes.legend(drawn, names, fontsize="x-small", frameon=False, loc=(1.02, 0))
 
 
 def _axes(x: str, label: str) -> Any:
@@ -80,7 +99,10 @@ def _line(axes: Any, points: Points, x: str, y: str) -> Any:
 
 def _svg(axes: Any) -> str:
     from matplotlib import rc_context
+    from matplotlib.text import Text
 
+    for text in axes.figure.findobj(Text):
+        text.set_parse_math(False)
     buffer, metadata = io.BytesIO(), {"Date": None, "Creator": None}
     with rc_context({"svg.hashsalt": "gtdp", "svg.fonttype": "none"}):
         axes.figure.savefig(buffer, format="svg", bbox_inches="tight", metadata=metadata)

@@ -22,8 +22,8 @@ from gtdp_jax.runs.stopwatch import Stopwatch
 FORMAT = 1
 _LOCK = ".lock"
 _CONTENTS = (
-    "checkpoints", "classifier", "generators", "logits.npz", "metrics.jsonl", "poisons.npz",
-    "report.html", "results.json", "target.npz", "victims",
+    "checkpoints", "classifier", "generators", "logits.npz", "metrics.jsonl", "pictures.npz",
+    "poisons.npz", "report.html", "results.json", "target.npz", "victims",
 )  # fmt: skip
 
 

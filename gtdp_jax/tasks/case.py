@@ -71,7 +71,7 @@ def make(
 
 def _true_class(settings: TargetSettings, dataset: Dataset, target: targets.Target) -> int:
     """A target that states its class overrules the preset, but not the user."""
-    given = settings.target_class
+    given = target.name if settings.target_class == "from-name" else settings.target_class
     if target.label is None:
         return class_number("--target-class", given, dataset.classes)
     stated = class_number(f"{target.name}'s class", target.label, dataset.classes)
@@ -103,5 +103,9 @@ def _known(settings: TargetSettings, target: targets.Target) -> np.ndarray:
     if target.known is not None:
         say(f"{target.name} fixes its known views, so --known-views is not used.")
         return target.known
-    choose = targets.arc if settings.known_layout == "arc" else targets.evenly_spaced
-    return choose(target, settings.known_views)
+    if settings.known_layout == "even" and settings.known_at is None:
+        return targets.evenly_spaced(target, settings.known_views)
+    at = 0.5 if settings.known_at is None else settings.known_at
+    if at > 1:
+        raise InputError(f"--known-at is a fraction of the sequence, from 0 to 1, not {at:g}.")
+    return targets.arc(target, settings.known_views, at)

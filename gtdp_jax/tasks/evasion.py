@@ -72,6 +72,7 @@ class _Evasion:
         with run.stopwatch.phase("report"):
             html = report.page(results, settings.record(incidental=False), run.metrics(), samples)
             files.write_bytes(run.path / "report.html", html)
+            files.write_arrays(run.path / "pictures.npz", **report.sheets(samples))
         run.finish(results)
         return results
 

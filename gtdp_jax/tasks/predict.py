@@ -8,6 +8,7 @@ import numpy as np
 from gtdp_jax import training
 from gtdp_jax.data_pipelines import layouts
 from gtdp_jax.errors import InputError
+from gtdp_jax.report.tables import inert
 from gtdp_jax.tasks import catalog, weights
 from gtdp_jax.tasks.settings import PredictSettings
 
@@ -24,10 +25,5 @@ def run(settings: PredictSettings) -> None:
     table = csv.writer(sys.stdout, lineterminator="\n")
     table.writerow(["file", "class", "confidence"])
     for name, label, probability in zip(names, logits.argmax(1), confidence, strict=True):
-        cells = _text(name, "./"), _text(blueprint.classes[label], "'")
+        cells = inert(name, "./"), inert(blueprint.classes[label])
         table.writerow([*cells, f"{probability:.4f}"])
-
-
-def _text(cell: str, guard: str) -> str:
-    """Keeps a spreadsheet from running a cell as a formula. A guarded path is still that path."""
-    return guard + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

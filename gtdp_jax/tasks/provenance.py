@@ -9,7 +9,8 @@ from typing import Any
 
 from gtdp_jax.errors import InputError
 from gtdp_jax.runs import manifests
-from gtdp_jax.tasks.settings import MODELS, Settings, flag_name
+from gtdp_jax.tasks.fields import flag_name
+from gtdp_jax.tasks.settings import MODELS, Settings
 
 _DATA = (
     "dataset",
