@@ -9,6 +9,7 @@ import statistics
 import sys
 import tempfile
 import time
+import tracemalloc
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ import gtdp_jax
 from benchmarks import processes
 from gtdp_jax import backend, models, training
 from gtdp_jax.data_pipelines import cifar10, photos, shapes
+from gtdp_jax.defenses.epic import keep_grouped
 from gtdp_jax.poisoning.crafting import Crafter, Surrogate
 
 Rows = Iterator[dict[str, Any]]
@@ -71,8 +73,20 @@ def crafting_memory(images: np.ndarray) -> Rows:
         yield {"name": f"chunked against unchunked/{count} poisons", "relative_error": error}
 
 
-def library(data_dir: Path, images: np.ndarray) -> Rows:
-    yield timed("load cifar10", functools.partial(cifar10.load, data_dir))
+def epic_round() -> Rows:
+    """On logits spread as a trained model's are: most are sure and right, and a few are not."""
+    for count in 5000, 50_000:
+        rng, labels = np.random.default_rng(0), np.arange(count) % 10
+        logits = rng.normal(0, 2, (count, 10)) + rng.normal(9, 3, (count, 1)) * np.eye(10)[labels]
+        one_round = functools.partial(keep_grouped, logits, labels, 0.3)
+        row = timed(f"EPIc round/{count}", one_round, 1)
+        tracemalloc.start()
+        one_round()
+        yield row | {"megabytes": tracemalloc.get_traced_memory()[1] / 1e6}
+        tracemalloc.stop()
+
+
+def library(images: np.ndarray) -> Rows:
     for size in 500, 10_000:
         yield timed(f"render shapes/{size}", functools.partial(shapes.load, size, 1), 1)
     apply_fn, params = network(models.SmallNet())
@@ -117,7 +131,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for part in (
             command_line(images, Path(scratch)),
-            library(options.data_dir, images),
+            library(images),
+            epic_round(),
             crafting_memory(images),
         ):
             for row in part:

@@ -1,16 +1,20 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from gtdp_jax import d_ed, d_mul, matching_loss
+from gtdp_jax import d_ed, d_mul, matching_loss, per_sample_gradients
 from gtdp_jax.augment import RandomShift
 from gtdp_jax.poisoning import bases as selection
 from gtdp_jax.poisoning.crafting import Crafter, aim
 from gtdp_jax.poisoning.search import Search
+from gtdp_jax.poisoning.strong import strong
 from tests.helpers import smooth_net, smooth_problem
 
 pytestmark = pytest.mark.numerical
@@ -131,3 +135,38 @@ def test_restarts_keep_the_best_match(distance):
     # The last step's rate is too small to move a pixel by more than its rounding.
     nearly = search.crafter.poisons(states[5 * best + 4].craft, BASES)
     assert np.abs(np.asarray(states[30].best, int) - nearly).max() <= 1
+
+
+def test_strong_takes_one_surrogate_at_each_step_at_a_falling_rate():
+    crafter, ensemble = strong(Crafter(steps=4)), [surrogate(seed) for seed in range(2)]
+    state = crafter.init(KEY, BASES)
+    for turn in 0, 1, 0:
+        alone, _ = crafter.step(KEY, state, [ensemble[turn]], BASES, LABELS)
+        state, _ = crafter.step(KEY, state, ensemble, BASES, LABELS)
+        np.testing.assert_allclose(state.delta, alone.delta, atol=1e-7)
+    np.testing.assert_allclose([255 * crafter.rate(n) for n in (0, 2, 4)], [8, 4, 0], atol=1e-5)
+
+
+def test_aligned_bases_have_the_largest_products_with_the_target_gradient():
+    images = np.random.default_rng(1).integers(256, size=(20, 4, 4, 3), dtype=np.uint8)
+    labels, target = np.arange(20) % 2 * 2, surrogate()
+    each = per_sample_gradients(smooth_net, target.params, images / np.float32(255), labels)
+    products = jax.vmap(optax.tree.vdot, (0, None))(each, target.target_gradient)
+    expected = np.argsort(np.where(labels == 2, -products, np.inf))[:4]
+    chosen = selection.aligned_bases([target], images, labels, 2, 4)
+    np.testing.assert_array_equal(chosen, np.sort(expected))
+
+
+def test_restarts_side_by_side_and_joined_equal_restarts_in_turn():
+    search, train = (
+        Search(Crafter(steps=4), retrains=1, restarts=3),
+        lambda _, n, __: [surrogate(n)],
+    )
+    starts = [search.begin(KEY, BASES, restart) for restart in range(3)]
+    *_, (_, ends) = search.run_restarts(KEY, train, BASES, LABELS, starts)
+    joined, (*_, (_, in_turn)) = (
+        functools.reduce(search.join, ends),
+        search.run(KEY, train, BASES, LABELS),
+    )
+    np.testing.assert_array_equal(joined.best, in_turn.best)
+    np.testing.assert_allclose(joined.curves, in_turn.curves, rtol=1e-4)

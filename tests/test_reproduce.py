@@ -44,7 +44,7 @@ def test_differences_are_over_the_seeds_that_both_finished_and_the_missing_stay_
     outcomes += [outcome(n, f"car {n}", r, loss="mul") for n, r in enumerate([0.2, 0.7, None])]
     outcomes += [outcome(0, "", None, "it broke", loss="ed")]
     published = [{"loss": "mul", "success_rate": "90.13"}]
-    cos, mul, ed = findings.tabulate(outcomes, ["loss"], (), "loss", "", published).rows
+    cos, mul, ed = findings.tabulate(outcomes, ["loss"], (), ["loss"], "", published).rows
     assert [(row.finished, row.planned) for row in (cos, mul, ed)] == [(3, 3), (2, 3), (0, 1)]
     assert (mul.difference.mean, mul.difference.n) == (pytest.approx(15), 2)
     assert (cos.published, mul.published) == ({}, {"success_rate": 90.13})

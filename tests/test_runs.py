@@ -197,3 +197,34 @@ def test_a_broken_compiled_program_is_replaced(tmp_path):
     compile_afresh()
     assert entry.stat().st_size > 50
     assert (tmp_path / "programs").stat().st_mode & 0o077 == 0
+
+
+def test_a_pair_of_models_checkpointed_together_resumes(fresh, tmp_path, capsys, monkeypatch):
+    """As format 1 holds them on a GPU: both states in one series, named a+b."""
+    gtdp(*TINY_GTDP, *fresh("calm"))
+    flags, save = [*TINY_GTDP, *fresh("paired"), "--checkpoint-seconds", 0], checkpoints.Series.save
+    states = []
+
+    def save_as_a_pair(series, step, tree):
+        if series._path.name not in ("small-0", "small-1"):
+            return save(series, step, tree)
+        states.extend(tree)
+        if len(states) == 2:
+            save(checkpoints.Series(series._path.with_name("small-0+small-1")), step, states)
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(classifiers, "side_by_side", lambda: 2)
+        patch.setattr(checkpoints.Series, "save", save_as_a_pair)
+        gtdp(*flags)
+    gtdp(*flags)
+    assert "small-1: resuming at step 1" in capsys.readouterr().err
+    assert outputs(tmp_path / "paired") == outputs(tmp_path / "calm")
+
+
+def test_a_new_flag_left_out_is_no_part_of_a_runs_identity():
+    """These are format 1's. One more would give every earlier run's command a new folder."""
+    keys = """task seed dataset train_size test_size model epochs precision target_class
+        adversarial_class known_views known_layout known_files victims victim_runs defense recipe
+        loss epsilon budget steps retrains restarts ensemble"""
+    assert set(cli.parse([]).record(incidental=False)) == set(keys.split())

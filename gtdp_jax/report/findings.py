@@ -72,7 +72,7 @@ class Row(NamedTuple):
 class Table(NamedTuple):
     by: Sequence[str]
     metrics: Sequence[str]
-    compare: str
+    compare: Sequence[str]
     rows: Sequence[Row]
 
 
@@ -105,7 +105,7 @@ def tabulate(
     outcomes: Sequence[Outcome],
     by: Sequence[str],
     metrics: Sequence[str] = (),
-    compare: str = "",
+    compare: Sequence[str] = (),
     breakdown: str = "",
     published: Sequence[Labels] = (),
 ) -> Table:
@@ -117,7 +117,7 @@ def tabulate(
         for name in ("victim", "defense", "goal", *BREAKDOWNS)
         if any(len({p.labels.get(name) for p in group}) > 1 for group in per_trial)
     ]
-    by = list(dict.fromkeys([*by, *filter(None, [compare]), *inner]))
+    by = list(dict.fromkeys([*by, *compare, *inner]))
     metrics = [m for m in metrics or _USUAL if not points or any(m in p.values for p in points)]
 
     members: dict[tuple[str, ...], list[_Point]] = defaultdict(list)
@@ -135,7 +135,7 @@ def tabulate(
 
     rows, firsts = [], {}  # type: ignore[var-annotated]
     for key, group in members.items():
-        others = tuple(value for name, value in zip(by, key, strict=True) if name != compare)
+        others = tuple(value for name, value in zip(by, key, strict=True) if name not in compare)
         first = firsts.setdefault(others, group)
         finished = len({point.trial for point in group})
         labels = dict(zip(by, key, strict=True))

@@ -65,7 +65,8 @@ def _notes(summary: Summary) -> list[str]:
             "They are in no mean, and the same command runs them."
         )
     notes += [f"Failed: {outcome.name}: {outcome.error}" for outcome in failed[:_FAILURES_SHOWN]]
-    paired = f" Differences are from the first {summary.table.compare}, on paired seeds."
+    compared = ", ".join(summary.table.compare)
+    paired = f" Differences are from the first row with another {compared}, on paired seeds."
     return [
         *notes,
         "n counts trials. A 95% interval treats trials on one object as related, so it needs two "

@@ -30,8 +30,7 @@ def of(trials: Sequence[Settings]) -> Cost:
     for settings in trials:
         if isinstance(settings, GtdpSettings):
             work |= dict(_poisoning(settings))
-            steps = settings.steps * settings.restarts * settings.ensemble
-            crafting += 7 * settings.budget * _epoch(settings, settings.model) * steps
+            crafting += 7 * settings.budget * _epoch(settings, settings.model) * settings.passes
         elif isinstance(settings, EvasionSettings):
             work |= dict(_evasion(settings))
     return Cost(len(work), (sum(work.values()) + crafting) / 1e6)

@@ -9,10 +9,12 @@ import numpy as np
 
 from gtdp_jax import backend, sharding, training
 from gtdp_jax.errors import RunError
+from gtdp_jax.gradients import mean_gradient
 from gtdp_jax.poisoning import baselines
-from gtdp_jax.poisoning.bases import substitute
-from gtdp_jax.poisoning.crafting import Crafter, Surrogate, aim
+from gtdp_jax.poisoning.bases import aligned_bases, substitute
+from gtdp_jax.poisoning.crafting import Crafter, Statistic, Surrogate, aim
 from gtdp_jax.poisoning.search import Search, SearchState
+from gtdp_jax.poisoning.strong import strong
 from gtdp_jax.runs import checkpoints, files
 from gtdp_jax.runs.folder import Run
 from gtdp_jax.runs.pace import Pace
@@ -25,6 +27,7 @@ from gtdp_jax.tasks.trial import Trial
 # Crafting uses only the pixel gradient's signs. bfloat16 must get this share of them right.
 MIN_SIGN_AGREEMENT = 0.9
 _AUGMENTED_COPIES = 16  # Of each view, with --augment-views.
+_STEPS_BETWEEN_LOOKS = 10  # A look at the state makes the host wait for an accelerator.
 
 
 class Crafting:
@@ -43,11 +46,24 @@ class Crafting:
         )
         if settings.recipe in catalog.FEATURE_RECIPES:
             crafter = catalog.FEATURE_RECIPES[settings.recipe](crafter)
+        elif settings.recipe == "strong":
+            crafter = strong(crafter)
         self._search = Search(crafter, settings.retrains, settings.restarts)
         self._key = seeds.key(settings.seed, seeds.CRAFTING)
-        self._bases, self._labels = (array[trial.indices] for array in dataset.train)
-        statistic = functools.partial(crafter.statistic, chunk_size=settings.chunk_size)
-        self._aim = backend.jit(functools.partial(aim, statistic=statistic))
+        self.indices = self._aligned() if settings.bases == "aligned" else trial.indices
+        self._bases, self._labels = (array[self.indices] for array in dataset.train)
+
+    def _aligned(self) -> np.ndarray:
+        """Chosen once for a run, since another device would round the scores otherwise."""
+        path, case = self._run.scratch / "bases.json", self._case
+        if not files.is_whole(path):
+            with self._run.stopwatch.phase("crafting"):
+                surrogates = self._aimed(self._clean_ensemble, "float32", mean_gradient)
+                wanted = case.adversarial_class, len(self._trial.indices)
+                files.write_json(
+                    path, aligned_bases(surrogates, *case.dataset.train, *wanted).tolist()
+                )
+        return np.array(files.read_json(path))
 
     def poisons(self) -> np.ndarray:
         """The poisons as `poisons.npz` holds them, or if it is not there, newly crafted."""
@@ -118,10 +134,13 @@ class Crafting:
 
         with Pace(self._trial.settings.checkpoint_seconds) as pace:
             for dones, states in search.run_restarts(*inputs):
+                # Saved before a retraining, whose model must match the state it resumes with.
+                turning = search.stage(dones[0]) != search.stage(dones[0] - 1)
+                if not turning and dones[0] % _STEPS_BETWEEN_LOOKS and not backend.on_cpu():
+                    continue
                 check(states.pick(lambda state: state.curves))
                 update(before + (dones[0] - before) * len(level))
-                # Always before a retraining, whose model must match the state it resumes with.
-                if pace.due() or search.stage(dones[0]) != search.stage(dones[0] - 1):
+                if pace.due() or turning:
                     check(state.craft.delta for state in states)
                     for name, done, state in zip(level, dones, states, strict=True):
                         checkpoints.Series(self._run.scratch / name).save(done, state)
@@ -155,23 +174,26 @@ class Crafting:
         ]
         with self._run.stopwatch.phase("retraining"):
             clean = self._case.dataset.train.images
-            images = functools.partial(substitute, clean, self._trial.indices, np.asarray(poisons))
+            images = functools.partial(substitute, clean, self.indices, np.asarray(poisons))
             folder = self._run.scratch / "surrogates"
             ensemble = list(self._classifiers.poisoned(self._trial.surrogate, jobs, images, folder))
         return self._aimed(ensemble, self.arithmetic["precision"])
 
-    def _aimed(self, ensemble: Sequence[saved.Trained], precision: str) -> list[Surrogate]:
+    def _aimed(
+        self, ensemble: Sequence[saved.Trained], precision: str, statistic: Statistic | None = None
+    ) -> list[Surrogate]:
         case, settings = self._case, self._trial.settings
+        statistic = statistic or self._search.crafter.statistic
         views = case.target.images[case.known]
         if settings.augment_views == "on":
             copies = training.to_float(views.repeat(_AUGMENTED_COPIES, axis=0))
             views = np.asarray(plans.augmentation(case.dataset)(self._key, copies))
-        by_features = settings.recipe in catalog.FEATURE_RECIPES
-        view = training.as_features if by_features else training.as_function
+        view = training.as_function if statistic is mean_gradient else training.as_features
         networks = (
             view(member.blueprint.build(precision), member.variables) for member in ensemble
         )
-        return [self._aim(*network, views, case.adversarial_class) for network in networks]
+        compiled = _compiled_aim(statistic, settings.chunk_size)
+        return [compiled(*network, views, case.adversarial_class) for network in networks]
 
     def _sign_agreement(self) -> float:
         crafter, bases = self._search.crafter, self._bases
@@ -184,3 +206,9 @@ class Crafting:
             for p in ("bfloat16", "float32")
         )
         return float(np.mean(narrow[wide != 0] == wide[wide != 0])) if wide.any() else 0.0
+
+
+@functools.cache
+def _compiled_aim(statistic: Statistic, chunk_size: int | None) -> Any:
+    chunked = functools.partial(statistic, chunk_size=chunk_size)
+    return backend.jit(functools.partial(aim, statistic=chunked))

@@ -32,7 +32,7 @@ class Experiment:
     seed_flag: str = ""
     by: list[str] = field(default_factory=list)
     metrics: list[str] = field(default_factory=list)
-    compare: str = ""
+    compare: list[str] = field(default_factory=list)
     breakdown: str = ""
     plots: list[dict[str, Any]] = field(default_factory=list)
     pictures: str = ""
@@ -108,8 +108,8 @@ def load(name: str) -> Experiment:
 
 
 def _checked(name: str, entry: dict[str, Any]) -> Experiment:
-    if isinstance(entry.get("grid"), dict):
-        entry = entry | {"grid": [entry["grid"]]}
+    for key in {"grid", "compare", "by", "metrics"} & set(entry):
+        entry = entry if isinstance(entry[key], list) else entry | {key: [entry[key]]}
     usual = dataclasses.asdict(Experiment(name))
     for key, value in entry.items():
         if key not in usual or key == "name":

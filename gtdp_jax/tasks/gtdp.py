@@ -37,7 +37,8 @@ def _attack(trial: Trial, run: Run) -> dict[str, Any]:
         say(f"Estimated time on this CPU, from nothing: {duration(_estimate(trial, classifiers))}")
     crafting = Crafting(trial, run, classifiers, bars)
     how = settings.record(incidental=False) | {"train_digest": dataset.train_digest}
-    poisons = PoisonSet(trial.indices, crafting.poisons(), dataset.train.labels[trial.indices], how)
+    indices = crafting.indices
+    poisons = PoisonSet(indices, crafting.poisons(), dataset.train.labels[indices], how)
     judging = victims.Judging(settings, trial.case, trial.lineup, poisons, run, classifiers)
     return judging.finish(crafting=crafting.arithmetic)
 
@@ -53,6 +54,6 @@ def _estimate(trial: Trial, classifiers: Classifiers) -> float:
     per_image = epoch(trial.surrogate.trainer) / len(trial.case.dataset.train.labels)
     surrogates = s.ensemble * (1 + s.restarts * s.retrains) * training(trial.surrogate)
     # A chunked crafting step makes nine passes over an image where a training step makes three.
-    crafting = 3 * per_image * len(trial.indices) * s.steps * s.restarts * s.ensemble
+    crafting = 3 * per_image * len(trial.indices) * s.passes
     judging = 2 * s.victim_runs * len(trial.lineup.guards) * sum(map(training, trial.lineup.plans))
     return judging + (0 if s.recipe == "random-noise" else surrogates + crafting)

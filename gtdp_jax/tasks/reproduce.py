@@ -78,8 +78,8 @@ def _check(experiment: Experiment, every: Sequence[grid.Trial]) -> None:
         if isinstance(trial.settings, GtdpSettings) and trial.settings.setup is None:
             case.require_target(trial.settings)
     known = {*findings.LABELS, *findings.METRICS}.union(*(trial.labels for trial in every))
-    used = {*experiment.by, experiment.compare}.union(*(p.values() for p in experiment.plots))
-    for unknown in used.union(*experiment.figures) - known - {""}:
+    used = {*experiment.by, *experiment.compare}.union(*(p.values() for p in experiment.plots))
+    for unknown in used.union(*experiment.figures) - known:
         raise InputError(f"{experiment.name} names {unknown}, which is no flag or figure. Mend it.")
 
 

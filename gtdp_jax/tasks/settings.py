@@ -25,6 +25,7 @@ Switch = Literal["on", "off"]
 Task = Literal[
     "gtdp", "train", "predict", "evaluate", "export", "upset", "angri", "perturb", "reproduce",
 ]  # fmt: skip
+Method = Literal["paper", "strong", "witches-brew", "bullseye", "bullseye-views", "random-noise"]
 Preset = Literal[
     "demo", "cifar10-small", "cifar10", "cifar10-birds", "benchmark", "mnist", "imagenet100",
     "imagenet",
@@ -198,8 +199,9 @@ class VictimSettings(TargetSettings):
 class GtdpSettings(VictimSettings):
     """Craft poisons for one object, train victims on them, and count the views that flip."""
 
-    recipe: Literal["paper", "witches-brew", "bullseye", "bullseye-views", "random-noise"] = flag(
-        "paper", "the crafting method: G-TDP, or a baseline"
+    recipe: Method = flag("paper", "the crafting method: G-TDP, ours, or a baseline")
+    bases: Literal["random", "aligned"] | None = option(
+        "aligned lets the poisoner choose which images to change; by default random"
     )
     loss: Literal["cos", "ed", "add", "mul"] = flag("mul", "the distance between gradients")
     epsilon: float = flag(16.0, "the most that a pixel may change, in grey levels of 255", least=0)
@@ -227,6 +229,8 @@ class GtdpSettings(VictimSettings):
         super().__post_init__()
         if self.trial is not None and self.setup is None:
             raise InputError("--trial needs --setup: the poisoning benchmark's list of trials.")
+        if self.bases == "aligned" and self.setup is not None:
+            raise InputError("--setup fixes the bases. Leave out --bases.")
         if self.surrogate_epochs == 0 and (self.weights is None or self.retrains):
             raise InputError("--surrogate-epochs 0 needs --weights, and --retrains 0.")
         _check_epsilon(self.epsilon)
@@ -237,6 +241,11 @@ class GtdpSettings(VictimSettings):
                 f"--retrains {self.retrains} is more retrainings than --steps {self.steps}. "
                 "Lower the first or raise the second."
             )
+
+    @property
+    def passes(self) -> int:
+        """How often crafting takes the poisons through a surrogate."""
+        return self.steps * self.restarts * (1 if self.recipe == "strong" else self.ensemble)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ from gtdp_jax.tasks.settings import GtdpSettings
 class Trial:
     settings: GtdpSettings  # Resolved.
     case: Case
-    indices: np.ndarray  # Of the bases, in the training set.
+    indices: np.ndarray  # Of the bases in the training set, unless --bases chooses as many others.
     surrogate: plans.Plan
     lineup: lineup.Lineup
 
@@ -40,7 +40,11 @@ def prepare(settings: GtdpSettings) -> Trial:
         complaint = f"--recipe {settings.recipe} cannot use {settings.model}"
         plans.rehearse(complaint, surrogate.trainer, features=True)
     usual = catalog.chunk_size(surrogate.blueprint.model, dataset.image_shape)
-    settings = dataclasses.replace(settings, chunk_size=settings.chunk_size or usual)
+    settings = dataclasses.replace(
+        settings,
+        chunk_size=settings.chunk_size or usual,
+        bases=None if settings.bases == "random" else settings.bases,
+    )
     return Trial(settings, found, indices, surrogate, lineup.make(settings, dataset, len(indices)))
 
 
