@@ -75,14 +75,15 @@ def decoding(options: argparse.Namespace, scratch: Path) -> Rows:
 
 
 def streaming(options: argparse.Namespace, scratch: Path) -> Rows:
-    flags = ["--task=train", "--preset=imagenet100", "--stream-above=0", "--epochs=1"]
-    for count in 1280, 12_800:
+    """As many steps on either set, since the allocator takes a dozen to settle."""
+    flags, total = ["--task=train", "--preset=imagenet100", "--stream-above=0"], 12_800
+    for count in total // 10, total:
         data = class_folders(scratch / str(count), photos.find(options.photos), count)
-        own = ["--model=benchmarks.loading:Idle", "--data-dir", data]
+        own = ["--model=benchmarks.loading:Idle", "--data-dir", data, "--epochs", total // count]
         finished, results = processes.gtdp([*flags, *own], data / "run", data / "cache")
         yield {
-            "name": f"stream an epoch/{count}",
-            "images_per_second": count / results["seconds"]["training"],
+            "name": f"stream/{count}",
+            "images_per_second": total / results["seconds"]["training"],
             "peak_megabytes": finished.peak_megabytes,
         }
 
