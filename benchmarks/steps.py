@@ -123,7 +123,7 @@ def _counting(run: Iterator[tuple[int, Any]]) -> Steps:
         nonlocal done
         before = done
         done, states = next(run)
-        jax.block_until_ready(list(states))
+        jax.block_until_ready(states)
         return (done - before) * len(states)
 
     return steps

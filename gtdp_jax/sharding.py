@@ -163,6 +163,14 @@ class Dealt(Sequence[PyTree]):
         return self._count
 
 
+# To JAX it is a list of the states.
+jax.tree_util.register_pytree_node(
+    Dealt,
+    lambda dealt: (list(dealt), None),
+    lambda _, states: list(states),  # type: ignore[arg-type,return-value]
+)
+
+
 def split(batch: jax.Array) -> jax.Array:
     """Within `Layout.by_team`, shares a batch out over the team.
 

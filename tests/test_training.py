@@ -69,7 +69,7 @@ def test_an_epoch_in_one_call_and_side_by_side_equals_step_by_step(monkeypatch):
     alone = [trainer.fit(key, images, labels) for key in keys]
     monkeypatch.setattr(backend, "on_cpu", lambda: False)
     stops = list(map(jax.device_get, trainer.run(keys, images, labels)))
-    assert [done for done, _ in stops] == [3, 4, 7, 8]
+    assert [(done, states[1].step) for done, states in stops] == [(n, n) for n in (3, 4, 7, 8)]
     assert relative_error([state.variables for state in stops[-1][1]], alone) < 1e-5
     assert relative_error(*alone) > 0.1
 

@@ -66,6 +66,8 @@ EVASION: dict[str, dict[str, Any]] = {
     "demo": {"classifier_epochs": 8, "epochs": 20, "test_size": 500, "pgd_size": 50},
     "cifar10-small": {"epochs": 10, "generator": "small", "pgd_size": 100},
     "cifar10": {"model": "c1"},
+    "imagenet100": {"epsilon": None},
+    "imagenet": {"epsilon": None, "epochs": 25},
 }
 
 
