@@ -1,6 +1,5 @@
 """A folder of images for each class, as torchvision's `ImageFolder` reads them."""
 
-import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +8,7 @@ from unicodedata import normalize
 import numpy as np
 
 from . import labelled, photos
-from .dataset import DataError, Dataset, Split, check_memory
+from .dataset import DataError, Dataset, Split
 from .streams import RESIDENT_BYTES, Images
 
 _TRAIN = ("train", "training")
@@ -69,13 +68,12 @@ def load(
         return photos.decode([(path(record), None) for record in records], frame)
 
     images: Images
-    if len(records) * math.prod(frame[:3]) > resident_bytes:
+    if labelled.too_large(root, (len(records), *frame[:3]), resident_bytes):
         if _grey(decode(train[labelled.sample(len(train))])):
             frame = frame._replace(channels=1)
         lengths = np.fromiter((path(record).stat().st_size for record in records), int)
         images = labelled.stream(decode, records, frame[:3], files, lengths)
     else:
-        check_memory(root, (len(records), *frame[:3]))
         images = photos.read_all(list(map(path, records)), frame)
         images = images[..., :1].copy() if _grey(images) else images
     splits = Split(images[: len(train)], labels[train]), Split(images[len(train) :], labels[test])

@@ -1,11 +1,12 @@
 """What the readers of users' own sets share: checks, the split, the size and the statistics."""
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .dataset import DataError, Dataset, Split, checked_size, digest
+from .dataset import DataError, Dataset, Split, check_memory, checked_size, digest
 from .streams import Stream
 
 MAX_DEFAULT_SIDE = 224
@@ -19,6 +20,13 @@ def check_labels(source: object, labels: np.ndarray, classes: Sequence[str]) -> 
             f"{source} has the label {wrong[0]}, but its {len(classes)} classes are numbered from "
             f"0 to {len(classes) - 1}. Correct the labels."
         )
+
+
+def too_large(name: object, shape: tuple[int, ...], resident_bytes: float) -> bool:
+    """Whether to stream a set of this shape. Even then, a sample of it must fit in memory."""
+    streamed = math.prod(shape) > resident_bytes
+    check_memory(name, (len(sample(shape[0])) if streamed else shape[0], *shape[1:]))
+    return streamed
 
 
 def stream(

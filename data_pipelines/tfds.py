@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import labelled, photos
-from .dataset import DataError, Dataset, Split, check_memory, digest
+from .dataset import DataError, Dataset, Split, digest
 from .streams import RESIDENT_BYTES, Stream
 
 
@@ -110,8 +109,9 @@ class _Reader:
             part._replace(records=labelled.front(part.records, size, name))
             for part, size, name in zip(parts, sizes, ("training", "test"), strict=True)
         ]
-        pixels = sum(len(part.records) for part in parts) * math.prod(frame[:3])
-        read = self._stream if pixels > resident_bytes else self._read
+        shape = (sum(len(part.records) for part in parts), *frame[:3])
+        streamed = labelled.too_large(self._source, shape, resident_bytes)
+        read = self._stream if streamed else self._read
         train, test = (Split(read(part, frame), part.labels[part.records]) for part in parts)
         return labelled.assemble(self._source, self._source, classes, train, test)
 
@@ -149,7 +149,6 @@ class _Reader:
         return np.array([info.num_bytes, *info.shard_lengths])
 
     def _read(self, part: _Part, frame: photos.Frame) -> np.ndarray:
-        check_memory(self._source, (len(part.records), *frame[:3]))
         images = np.empty((len(part.records), *frame[:3]), np.uint8)
         wanted = np.bincount(part.records).astype(bool)
         for number, example in enumerate(itertools.compress(self._examples(part.split), wanted)):

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from etils.epath import backend, gpath
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -13,6 +14,18 @@ def _true_float32(request):
     numerical = request.node.get_closest_marker("numerical")
     with jax.default_matmul_precision("highest" if numerical else None):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_real_bucket(monkeypatch):
+    """A cloud client would look for credentials on the network. test_buckets.py has a stand-in."""
+
+    def choose(path):
+        if path._uri_scheme:
+            pytest.fail(f"{path} would reach a real bucket")
+        return backend.os_backend
+
+    monkeypatch.setattr(gpath._GPath, "_backend", property(choose))
 
 
 @pytest.fixture(scope="session")

@@ -34,6 +34,7 @@ def bucket(monkeypatch):
     return store
 
 
+@pytest.mark.slow
 def test_a_run_stopped_in_the_middle_of_uploads_ends_as_a_local_one(
     bucket, tmp_path, cache_dir, monkeypatch
 ):

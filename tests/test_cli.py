@@ -79,7 +79,7 @@ def test_help_does_not_import_jax():
         ("--target .", "holds no photos"),
         ("--preset cifar10", "needs --target"),
         ("--task train --dataset cifar10 --data-dir .", "holds neither CIFAR-10"),
-        ("--workdir gs://bucket/run", "not a local path"),
+        ("--data-dir gs://bucket/data", "not a local path"),
         ("--workdir a\\b", "backslash"),
         ("--task predict", "needs --checkpoint"),
     ],

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gtdp_jax import cli, load_generator, loop, training
+from gtdp_jax import cli, load_generator, loop, sharding, training
 from gtdp_jax.data_pipelines import photos, shapes
 from gtdp_jax.runs import files
 from gtdp_jax.tasks import evasion_setup, saved
@@ -164,7 +164,14 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(
 
     def diverge_at_step_three(*arguments):
         for done, [state] in run(*arguments):
-            yield done, [state._replace(loss=state.loss * (jnp.nan if done == 3 else 1))]
+            yield (
+                done,
+                sharding.Dealt(
+                    sharding.Layout(),
+                    [state._replace(loss=state.loss * (jnp.nan if done == 3 else 1))],
+                    1,
+                ),
+            )
 
     monkeypatch.setattr(loop, "run", diverge_at_step_three)
     flags = [*SWEEP, "--checkpoint-seconds=0", "--workdir", tmp_path, "--cache-dir", cache_dir]

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from gtdp_jax import cli, training
-from gtdp_jax.data_pipelines import photos, shapes
+from gtdp_jax.data_pipelines import imagenet, photos, shapes
 from gtdp_jax.tasks import plugins, saved, trial, weights
 from tests.helpers import TINY, TINY_GTDP, failure, gtdp, read_json, relative_error, write_photos
 
@@ -137,7 +137,7 @@ def test_a_torchvision_file_gives_torchvisions_logits(tmp_path):
     from safetensors.torch import save_file
 
     theirs, x = torchvision.models.resnet18(num_classes=7), torch.rand(4, 3, 40, 40)
-    normalise = torchvision.transforms.Normalize(weights.IMAGENET_MEAN, weights.IMAGENET_STD)
+    normalise = torchvision.transforms.Normalize(imagenet.MEAN, imagenet.STD)
     theirs(x)  # Moves the running statistics.
     save_file(torch.nn.DataParallel(theirs).state_dict(), tmp_path / "18.safetensors")
     blueprint, variables, *_ = weights.load(tmp_path / "18.safetensors", cli.parse([]))

@@ -92,6 +92,7 @@ def test_the_list_gives_each_experiments_cost(capsys, cache_dir):
     assert direct.cost_analysis()["flops"] / 1e9 == pytest.approx(costs.GIGAFLOP["resnet18"], 0.05)
 
 
+@pytest.mark.slow
 def test_a_users_grid_shards_resumes_and_reports_its_failure(tmp_path, cache_dir, capsys):
     hostile = "=1+1 <b>&_%|"
     cars = [write_photos(tmp_path / n, ["a.png", "b.png"], len(n)) for n in (hostile, "other")]

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from gtdp_jax import cli, d_ed, loop, models
+from gtdp_jax import cli, d_ed, loop, models, sharding
 from gtdp_jax.data_pipelines import shapes
 from gtdp_jax.runs import cache, checkpoints, files
 from gtdp_jax.tasks import catalog, classifiers, plans, seeds
@@ -122,7 +122,8 @@ def test_a_loss_that_is_not_finite_is_never_saved(fresh, tmp_path, capsys, monke
 
     def diverge_at_step_two(*arguments):
         for done, [state] in run(*arguments):
-            yield done, [state._replace(loss=state.loss * (jnp.nan if done == 2 else 1))]
+            broken = state._replace(loss=state.loss * (jnp.nan if done == 2 else 1))
+            yield done, sharding.Dealt(sharding.Layout(), [broken], 1)
 
     monkeypatch.setattr(loop, "run", diverge_at_step_two)
     assert "stopped being finite by step 2" in failure(capsys, 1, *flags)
@@ -199,6 +200,7 @@ def test_a_broken_compiled_program_is_replaced(tmp_path):
     assert (tmp_path / "programs").stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.slow
 def test_a_pair_of_models_checkpointed_together_resumes(fresh, tmp_path, capsys, monkeypatch):
     """As format 1 holds them on a GPU: both states in one series, named a+b."""
     gtdp(*TINY_GTDP, *fresh("calm"))

@@ -122,6 +122,7 @@ def test_the_imagenet_preset_streams_crafts_evaluates_and_exports(
     assert "is streamed" in failure(capsys, 2, *npz, "--out", tmp_path / "all.npz")
 
 
+@pytest.mark.slow
 def test_a_generator_trains_on_a_stream(root, tmp_path, cache_dir):
     flags = ["--task=upset", "--dataset", root, "--model=m3", "--epochs=1", "--image-size=16"]
     flags += ["--classifier-epochs=1", "--stream-above=0", "--yardsticks=off"]
