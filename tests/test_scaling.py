@@ -138,7 +138,8 @@ def test_two_hosts_write_one_folder_through_sigterm_and_the_loss_of_one(referenc
         processes[1].kill()
         _, error = processes[0].communicate(timeout=600)
         assert "crafting: resuming at step" in error
-        assert "lost touch with another host" in error
+        assert processes[0].returncode != 0
+        assert "lost touch" in error or "distributed service" in error  # JAX may notice first.
     with started(2, *two_hosts(folder, *TRIAL)) as processes:
         (summary, progress), silence = ended(processes)
     assert "resuming at step" in progress
