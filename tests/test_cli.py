@@ -236,12 +236,11 @@ def test_real_cars_on_real_cifar10(real_data, cifar10_dir, tmp_path, cache_dir):
     assert row["success_rate"]["mean"] > row["clean_success_rate"]["mean"]
 
 
-def test_the_strong_recipe_with_aligned_bases_keeps_the_budget(tmp_path, cache_dir):
+def test_aligned_bases_are_others_within_the_same_budget(tmp_path, cache_dir):
     flags = [*TINY_GTDP, "--model=m3", "--victim-runs=1", "--cache-dir", cache_dir]
     gtdp(*flags, "--workdir", tmp_path / "paper")
-    strong = ["--recipe=strong", "--ensemble=2", "--bases=aligned"]
-    gtdp(*flags, *strong, "--workdir", tmp_path / "strong")
-    paper, ours = (np.load(tmp_path / name / "poisons.npz") for name in ("paper", "strong"))
+    gtdp(*flags, "--ensemble=2", "--bases=aligned", "--workdir", tmp_path / "aligned")
+    paper, ours = (np.load(tmp_path / name / "poisons.npz") for name in ("paper", "aligned"))
     np.testing.assert_array_equal(ours["labels"], paper["labels"])
     assert set(ours["indices"]) != set(paper["indices"])
-    assert read_json(tmp_path / "strong/results.json")["largest_change"] == 16
+    assert read_json(tmp_path / "aligned/results.json")["largest_change"] == 16

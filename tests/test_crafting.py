@@ -14,7 +14,6 @@ from gtdp_jax.augment import RandomShift
 from gtdp_jax.poisoning import bases as selection
 from gtdp_jax.poisoning.crafting import Crafter, aim
 from gtdp_jax.poisoning.search import Search
-from gtdp_jax.poisoning.strong import strong
 from tests.helpers import smooth_net, smooth_problem
 
 pytestmark = pytest.mark.numerical
@@ -135,16 +134,6 @@ def test_restarts_keep_the_best_match(distance):
     # The last step's rate is too small to move a pixel by more than its rounding.
     nearly = search.crafter.poisons(states[5 * best + 4].craft, BASES)
     assert np.abs(np.asarray(states[30].best, int) - nearly).max() <= 1
-
-
-def test_strong_takes_one_surrogate_at_each_step_at_a_falling_rate():
-    crafter, ensemble = strong(Crafter(steps=4)), [surrogate(seed) for seed in range(2)]
-    state = crafter.init(KEY, BASES)
-    for turn in 0, 1, 0:
-        alone, _ = crafter.step(KEY, state, [ensemble[turn]], BASES, LABELS)
-        state, _ = crafter.step(KEY, state, ensemble, BASES, LABELS)
-        np.testing.assert_allclose(state.delta, alone.delta, atol=1e-7)
-    np.testing.assert_allclose([255 * crafter.rate(n) for n in (0, 2, 4)], [8, 4, 0], atol=1e-5)
 
 
 def test_aligned_bases_have_the_largest_products_with_the_target_gradient():

@@ -1,6 +1,5 @@
 """The inner loop of G-TDP's Algorithm 1: signed Adam on the matching loss, within a box."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -68,8 +67,6 @@ class Crafter:
         chunk_size: the most poisons for a device to hold activations for at once.
         statistic: what is matched. Give `aim` the same one.
         plain: start from the clean images, and give Adam the gradient itself at a constant rate.
-        cosine: lower the rate along half a cosine wave, in place of the three drops.
-        in_turns: craft against one member of the ensemble at each step, in place of all.
     """
 
     epsilon: float = 16 / 255
@@ -80,8 +77,6 @@ class Crafter:
     chunk_size: int | None = None
     statistic: Statistic = mean_gradient
     plain: bool = False
-    cosine: bool = False
-    in_turns: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.epsilon <= 1:
@@ -104,9 +99,6 @@ class Crafter:
         """One update against an ensemble of one or more. The step number is folded into `key`."""
         bases = to_float(bases)
         key = jax.random.fold_in(key, state.step)
-        if self.in_turns:
-            choose = functools.partial(jax.lax.select_n, state.step % len(surrogates))
-            surrogates = [jax.tree.map(choose, *surrogates)]
         gradient, info = self.pixel_gradient(key, surrogates, bases + state.delta, labels)
         slope = gradient if self.plain else jnp.sign(gradient)
         direction, opt_state = optax.scale_by_adam().update(slope, state.opt_state)
@@ -141,10 +133,6 @@ class Crafter:
 
     def rate(self, step: ArrayLike) -> jax.Array:
         """The authors' schedule: of 250 steps, numbers 93, 156 and 218 each begin a lower rate."""
-        if self.cosine:
-            return jnp.asarray(self.learning_rate) * optax.cosine_decay_schedule(1, self.steps)(
-                step
-            )
         drops = jnp.array([max(1, self.steps // divisor) for divisor in (2.667, 1.6, 1.142)])
         return jnp.asarray(self.learning_rate) * 0.1 ** (
             0 if self.plain else jnp.sum(step >= drops)

@@ -14,7 +14,6 @@ from gtdp_jax.poisoning import baselines
 from gtdp_jax.poisoning.bases import aligned_bases, substitute
 from gtdp_jax.poisoning.crafting import Crafter, Statistic, Surrogate, aim
 from gtdp_jax.poisoning.search import Search, SearchState
-from gtdp_jax.poisoning.strong import strong
 from gtdp_jax.runs import checkpoints, files
 from gtdp_jax.runs.folder import Run
 from gtdp_jax.runs.pace import Pace
@@ -46,8 +45,6 @@ class Crafting:
         )
         if settings.recipe in catalog.FEATURE_RECIPES:
             crafter = catalog.FEATURE_RECIPES[settings.recipe](crafter)
-        elif settings.recipe == "strong":
-            crafter = strong(crafter)
         self._search = Search(crafter, settings.retrains, settings.restarts)
         self._key = seeds.key(settings.seed, seeds.CRAFTING)
         self.indices = self._aligned() if settings.bases == "aligned" else trial.indices

@@ -54,13 +54,6 @@ RECIPES: dict[str, dict[str, Any]] = {
     "bullseye": {"steps": 1200, "retrains": 0},
     "random-noise": {"retrains": 0},
 }
-# What --recipe strong changes in a preset. It costs no more than the paper's recipe does there, and
-# at the paper's size trains two surrogates.
-STRONG: dict[str, dict[str, Any]] = {
-    "demo": {},
-    "cifar10-small": {"ensemble": 3, "steps": 80, "augment_views": "on"},
-    "benchmark": {},
-}
 # What UPSET and ANGRI change in a preset.
 EVASION: dict[str, dict[str, Any]] = {
     "demo": {"classifier_epochs": 8, "epochs": 20, "test_size": 500, "pgd_size": 50},
@@ -69,10 +62,6 @@ EVASION: dict[str, dict[str, Any]] = {
     "imagenet100": {"epsilon": None},
     "imagenet": {"epsilon": None, "epochs": 25},
 }
-
-
-def recipe(name: str, preset: str) -> dict[str, Any]:
-    return STRONG.get(preset, {"retrains": 1}) if name == "strong" else RECIPES.get(name, {})
 
 
 def defaults(preset: str, dataset: str | None, task: str) -> dict[str, Any]:
