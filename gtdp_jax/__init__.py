@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from gtdp_jax.poisoning.objective import matching_loss
     from gtdp_jax.tasks.generators import load_generator
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "compiler_options",

@@ -103,6 +103,11 @@ def reduce_per_sample_gradients(
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:count], stacked) if stack else mean
 
 
+def gradients_at_once(params: PyTree) -> int:
+    """A `chunk_size` for `reduce_per_sample_gradients` that holds 400 MB of them at most."""
+    return max(1, 10**8 // optax.tree.size(params))
+
+
 def shares(where: ArrayLike) -> jax.Array:
     """Each image's weight in the mean of those in a mask."""
     mask = jnp.asarray(where, bool)

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 
 from gtdp_jax import loop, sharding
 from gtdp_jax.data_pipelines.streams import Images
-from gtdp_jax.gradients import reduce_per_sample_gradients
+from gtdp_jax.gradients import gradients_at_once, reduce_per_sample_gradients
 from gtdp_jax.inference import as_features, as_function, predict, to_float
 from gtdp_jax.recipe import Recipe
 
@@ -26,8 +26,6 @@ __all__ = ["Recipe", "TrainState", "Trainer", "as_features", "as_function", "pre
 PyTree = Any
 Augment = Callable[[jax.Array, jax.Array], jax.Array]
 Mix = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
-
-_GRADIENT_VALUES_AT_ONCE = 10**8
 
 
 class TrainState(NamedTuple):
@@ -119,14 +117,13 @@ class Trainer:
         (loss, (logits, statistics)), gradient = jax.value_and_grad(objective, has_aux=True)(params)
         if self.per_sample is not None:  # XLA drops the gradient above.
             self._check_per_sample(state)
-            chunk_size = max(1, _GRADIENT_VALUES_AT_ONCE // optax.tree.size(params))
             gradient = reduce_per_sample_gradients(
                 self.per_sample,
                 lambda *x: forward(*x)[0],
                 params,
                 images,
                 labels,
-                chunk_size=chunk_size,
+                chunk_size=gradients_at_once(params),
             )
 
         updates, opt_state = self._optimiser.update(

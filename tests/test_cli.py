@@ -11,7 +11,7 @@ import pytest
 
 from gtdp_jax import cli
 from gtdp_jax.data_pipelines import shapes
-from gtdp_jax.tasks import trial
+from gtdp_jax.tasks import presets, trial
 from tests.helpers import TINY, TINY_GTDP, failure, gtdp, read_json, write_photos
 
 HOSTILE = "<img src=x onerror=alert(1)>"
@@ -41,6 +41,16 @@ def test_the_cifar10_preset_is_the_papers():
     assert (s.loss, s.epsilon, s.budget, s.steps, s.retrains) == ("mul", 16, 0.01, 250, 4)
     assert (s.restarts, s.ensemble, s.known_views, s.victim_runs) == (1, 1, 10, 8)
     assert (s.adversarial_class, s.epochs, s.train_size) == ("random", None, None)
+
+
+@pytest.mark.parametrize("preset", presets.PRESETS)
+def test_the_strong_recipe_changes_the_method_and_not_the_threat(preset):
+    paper, strong = (cli.parse(["--preset", preset, "--recipe", x]) for x in ("paper", "strong"))
+    changed = {name for name, value in vars(paper).items() if value != getattr(strong, name)}
+    assert changed <= {"recipe", "steps", "retrains", "ensemble", "augment_views"}
+    assert strong.passes <= paper.passes
+    if preset not in ("demo", "cifar10-small"):
+        assert strong.ensemble * (1 + strong.retrains) <= min(2, 1 + paper.retrains)
 
 
 def test_help_does_not_import_jax():
@@ -236,10 +246,12 @@ def test_real_cars_on_real_cifar10(real_data, cifar10_dir, tmp_path, cache_dir):
     assert row["success_rate"]["mean"] > row["clean_success_rate"]["mean"]
 
 
-def test_aligned_bases_are_others_within_the_same_budget(tmp_path, cache_dir):
+def test_aligned_bases_are_others_within_the_same_budget(tmp_path, cache_dir, capsys):
     flags = [*TINY_GTDP, "--model=m3", "--victim-runs=1", "--cache-dir", cache_dir]
     gtdp(*flags, "--workdir", tmp_path / "paper")
+    assert "also chose" not in capsys.readouterr().out
     gtdp(*flags, "--ensemble=2", "--bases=aligned", "--workdir", tmp_path / "aligned")
+    assert "also chose which images" in capsys.readouterr().out
     paper, ours = (np.load(tmp_path / name / "poisons.npz") for name in ("paper", "aligned"))
     np.testing.assert_array_equal(ours["labels"], paper["labels"])
     assert set(ours["indices"]) != set(paper["indices"])

@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import arrays
 from gtdp_jax import d_ed, d_mul, matching_loss, per_sample_gradients
 from gtdp_jax.augment import RandomShift
 from gtdp_jax.poisoning import bases as selection
-from gtdp_jax.poisoning.crafting import Crafter, aim
+from gtdp_jax.poisoning.crafting import Crafter, aim, strong
 from gtdp_jax.poisoning.search import Search
 from tests.helpers import smooth_net, smooth_problem
 
@@ -80,7 +80,7 @@ def test_steps_are_adam_on_the_sign_of_the_ensembles_summed_gradient():
     slope = jax.jit(jax.grad(matching_loss, 2))
     for t in 1, 2, 3:
         state, _ = jax.jit(crafter.step)(KEY, state, ensemble, BASES, LABELS)
-        sign = np.sign(sum(slope(f, p, BASES / 255 + delta, LABELS, g) for f, p, g in ensemble))
+        sign = np.sign(sum(slope(f, p, BASES / 255 + delta, LABELS, g) for f, p, g, _ in ensemble))
         first, second = 0.9 * first + 0.1 * sign, 0.999 * second + 0.001 * sign**2
         move = first / (1 - 0.9**t) / (np.sqrt(second / (1 - 0.999**t)) + 1e-8)
         delta = np.clip(delta - rate / 2 * move, -16 / 255, 16 / 255)
@@ -134,6 +134,16 @@ def test_restarts_keep_the_best_match(distance):
     # The last step's rate is too small to move a pixel by more than its rounding.
     nearly = search.crafter.poisons(states[5 * best + 4].craft, BASES)
     assert np.abs(np.asarray(states[30].best, int) - nearly).max() <= 1
+
+
+def test_strong_takes_one_surrogate_at_each_step_at_a_falling_rate():
+    crafter, ensemble = strong(Crafter(steps=4)), [surrogate(seed) for seed in range(2)]
+    state, step = crafter.init(KEY, BASES), jax.jit(crafter.step)
+    for turn in 0, 1, 0:
+        alone, _ = step(KEY, state, [ensemble[turn]], BASES, LABELS)
+        state, _ = step(KEY, state, ensemble, BASES, LABELS)
+        np.testing.assert_allclose(state.delta, alone.delta, atol=1e-6)
+    np.testing.assert_allclose([255 * crafter.rate(n) for n in (0, 2, 4)], [8, 4, 0], atol=1e-5)
 
 
 def test_aligned_bases_have_the_largest_products_with_the_target_gradient():

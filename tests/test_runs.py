@@ -13,6 +13,7 @@ import pytest
 
 from gtdp_jax import cli, d_ed, loop, models, sharding
 from gtdp_jax.data_pipelines import shapes
+from gtdp_jax.poisoning import whitening
 from gtdp_jax.runs import cache, checkpoints, files
 from gtdp_jax.tasks import catalog, classifiers, plans, seeds
 from gtdp_jax.tasks.fitting import Job
@@ -74,6 +75,26 @@ def test_stopped_at_every_write_a_run_ends_bit_for_bit_the_same(
         except SystemExit as stop:
             assert stop.code == 130
     assert len(seen) > 25
+    assert outputs(tmp_path / "stopped") == outputs(tmp_path / "calm")
+
+
+def test_a_strong_run_whitens_each_surrogate_and_resumes_bit_for_bit(fresh, tmp_path, monkeypatch):
+    flags = [*TINY_GTDP, "--model=m3", "--recipe=strong", "--bases=aligned", "--ensemble=2"]
+    gtdp(*flags, *fresh("calm"))
+    flags += [*fresh("stopped"), "--checkpoint-seconds", 0]
+    measure, calls = whitening.measure, []
+
+    def stop_after_retraining(*arguments):
+        calls.append(arguments)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return measure(*arguments)
+
+    monkeypatch.setattr(whitening, "measure", stop_after_retraining)
+    with pytest.raises(SystemExit):
+        gtdp(*flags)
+    gtdp(*flags)
+    assert len(calls) == 5
     assert outputs(tmp_path / "stopped") == outputs(tmp_path / "calm")
 
 

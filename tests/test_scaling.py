@@ -153,6 +153,15 @@ def test_two_hosts_write_one_folder_through_sigterm_and_the_loss_of_one(referenc
 
 
 @pytest.mark.slow
+def test_the_strong_recipe_on_two_hosts_equals_one_device(tmp_path, cache_dir):
+    flags = [*TRIAL, "--recipe=strong", "--ensemble=2", "--bases=aligned"]
+    gtdp(*flags, "--workdir", tmp_path / "one", "--cache-dir", cache_dir)
+    with started(2, *two_hosts(tmp_path / "run", *flags)) as processes:
+        ended(processes)
+    assert_same_run(tmp_path / "run", tmp_path / "one")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["crafting-2/9", "m3-2/2"])
 def test_a_run_on_four_devices_resumes_on_one(moment, reference, tmp_path, capsys):
     flags = [*TRIAL, "--workdir", tmp_path / "run", "--cache-dir", tmp_path / "cache"]

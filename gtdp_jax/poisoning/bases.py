@@ -43,13 +43,14 @@ def aligned_bases(
 
 
 def alignment(surrogate: Surrogate, images: jax.Array, labels: jax.Array) -> jax.Array:
-    """Each image's gradient times the target gradient, from one forward-mode pass for all."""
+    """Each image's gradient times the target's, as they are compared, from one pass for all."""
 
     def losses(params: optax.Params) -> jax.Array:
         logits = surrogate.apply_fn(params, to_float(images))
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
-    return jax.jvp(losses, (surrogate.params,), (surrogate.target_gradient,))[1]
+    target, pull_back = jax.vjp(surrogate.compared, surrogate.target_gradient)
+    return jax.jvp(losses, (surrogate.params,), pull_back(target))[1]
 
 
 def substitute(images: ImagesT, indices: np.ndarray, poisons: np.ndarray) -> ImagesT:

@@ -1,7 +1,8 @@
 """The inner loop of G-TDP's Algorithm 1: signed Adam on the matching loss, within a box."""
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jax.typing import ArrayLike
 from gtdp_jax import sharding
 from gtdp_jax.distances import Distance, d_cos, d_mul, relative_distance
 from gtdp_jax.gradients import ApplyFn, PyTree, mean_gradient
+from gtdp_jax.poisoning.whitening import Whitening
 from gtdp_jax.training import Augment, to_float
 
 # Takes what `mean_gradient` does, and gives the mean that the poisons and the views must share.
@@ -25,6 +27,11 @@ class Surrogate(NamedTuple):
     apply_fn: Partial
     params: PyTree
     target_gradient: PyTree
+    whitening: Whitening | None = None
+
+    def compared(self, gradient: PyTree) -> PyTree:
+        """A gradient in the coordinates that it is matched in."""
+        return gradient if self.whitening is None else self.whitening(gradient)
 
 
 def aim(
@@ -33,11 +40,12 @@ def aim(
     views: ArrayLike,
     label: ArrayLike,
     statistic: Statistic = mean_gradient,
+    whitening: Whitening | None = None,
 ) -> Surrogate:
     """Pairs a model with the gradient that would teach it to give `views` the adversarial label."""
     target_gradient = statistic(apply_fn, params, to_float(views), label)
     wrapped = apply_fn if isinstance(apply_fn, Partial) else Partial(apply_fn)
-    return Surrogate(wrapped, params, target_gradient)
+    return Surrogate(wrapped, params, target_gradient, whitening)
 
 
 class CraftState(NamedTuple):
@@ -67,6 +75,8 @@ class Crafter:
         chunk_size: the most poisons for a device to hold activations for at once.
         statistic: what is matched. Give `aim` the same one.
         plain: start from the clean images, and give Adam the gradient itself at a constant rate.
+        cosine: lower the rate along half a cosine wave, in place of the three drops.
+        in_turns: craft against one member of the ensemble at each step, in place of all.
     """
 
     epsilon: float = 16 / 255
@@ -77,6 +87,8 @@ class Crafter:
     chunk_size: int | None = None
     statistic: Statistic = mean_gradient
     plain: bool = False
+    cosine: bool = False
+    in_turns: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.epsilon <= 1:
@@ -99,6 +111,9 @@ class Crafter:
         """One update against an ensemble of one or more. The step number is folded into `key`."""
         bases = to_float(bases)
         key = jax.random.fold_in(key, state.step)
+        if self.in_turns:
+            choose = functools.partial(jax.lax.select_n, state.step % len(surrogates))
+            surrogates = [jax.tree.map(choose, *surrogates)]
         gradient, info = self.pixel_gradient(key, surrogates, bases + state.delta, labels)
         slope = gradient if self.plain else jnp.sign(gradient)
         direction, opt_state = optax.scale_by_adam().update(slope, state.opt_state)
@@ -115,8 +130,9 @@ class Crafter:
             return self.statistic(*network, *batch, chunk_size=self.chunk_size, **mask)
 
         def match(surrogate: Surrogate, images: jax.Array) -> CraftInfo:
-            *network, target = surrogate
-            gradient = sharding.split_mean(mean, network, images, labels)
+            network = surrogate.apply_fn, surrogate.params
+            gradient = surrogate.compared(sharding.split_mean(mean, network, images, labels))
+            target = surrogate.compared(surrogate.target_gradient)
             return CraftInfo(
                 loss=self.distance(gradient, target),
                 cosine=1 - d_cos(gradient, target),
@@ -133,6 +149,9 @@ class Crafter:
 
     def rate(self, step: ArrayLike) -> jax.Array:
         """The authors' schedule: of 250 steps, numbers 93, 156 and 218 each begin a lower rate."""
+        if self.cosine:
+            share = optax.cosine_decay_schedule(1, self.steps)(step)
+            return jnp.asarray(self.learning_rate) * share
         drops = jnp.array([max(1, self.steps // divisor) for divisor in (2.667, 1.6, 1.142)])
         return jnp.asarray(self.learning_rate) * 0.1 ** (
             0 if self.plain else jnp.sum(step >= drops)
@@ -147,3 +166,11 @@ class Crafter:
     def _project(self, delta: jax.Array, bases: jax.Array) -> jax.Array:
         lower, upper = jnp.maximum(-self.epsilon, -bases), jnp.minimum(self.epsilon, 1 - bases)
         return optax.projections.projection_box(delta, lower, upper)
+
+
+def strong(crafter: Crafter) -> Crafter:
+    """The steps of `--recipe strong`, for surrogates that have a `whitening`.
+
+    Taken in turns, more surrogates cost only their training, which fewer and longer steps pay for.
+    """
+    return replace(crafter, learning_rate=crafter.epsilon / 2, cosine=True, in_turns=True)

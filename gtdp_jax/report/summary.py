@@ -55,7 +55,7 @@ def setting(results: Results) -> str:
         f"{data_name(results)} were changed by at most {results['largest_change']} grey levels, "
         f'so that "{results["rows"][0]["target"]}" ({results["target_class"]}) would be called '
         f'"{results["adversarial_class"]}". The poisoner knew {knowledge}.'
-    )
+    ) + (" The poisoner also chose which images to change." if results.get("chosen_bases") else "")
 
 
 def findings(results: Results, row: Results) -> list[tuple[str, str]]:

@@ -1,7 +1,7 @@
 """The crafting phase of a run: Algorithm 1 with surrogates from disk, checkpoints and a bar."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,26 +12,26 @@ from gtdp_jax.errors import RunError
 from gtdp_jax.gradients import mean_gradient
 from gtdp_jax.poisoning import baselines
 from gtdp_jax.poisoning.bases import aligned_bases, substitute
-from gtdp_jax.poisoning.crafting import Crafter, Statistic, Surrogate, aim
+from gtdp_jax.poisoning.crafting import Crafter, Surrogate, strong
 from gtdp_jax.poisoning.search import Search, SearchState
 from gtdp_jax.runs import checkpoints, files
 from gtdp_jax.runs.folder import Run
 from gtdp_jax.runs.pace import Pace
-from gtdp_jax.tasks import catalog, plans, saved, seeds
+from gtdp_jax.tasks import catalog, plans, seeds
 from gtdp_jax.tasks.classifiers import Classifiers
-from gtdp_jax.tasks.fitting import Job
 from gtdp_jax.tasks.progress import Bars, say
+from gtdp_jax.tasks.surrogates import Surrogates
 from gtdp_jax.tasks.trial import Trial
 
 # Crafting uses only the pixel gradient's signs. bfloat16 must get this share of them right.
 MIN_SIGN_AGREEMENT = 0.9
-_AUGMENTED_COPIES = 16  # Of each view, with --augment-views.
 _STEPS_BETWEEN_LOOKS = 10  # A look at the state makes the host wait for an accelerator.
 
 
 class Crafting:
     def __init__(self, trial: Trial, run: Run, classifiers: Classifiers, bars: Bars):
-        self._trial, self._run, self._classifiers, self._bars = trial, run, classifiers, bars
+        self._trial, self._run, self._bars = trial, run, bars
+        self._surrogates = Surrogates(trial, run, classifiers)
         self._case, settings = trial.case, trial.settings
         dataset = self._case.dataset
         rate = 0.025 if settings.imagenet else 0.1  # In normalised units, as the authors have it.
@@ -45,6 +45,8 @@ class Crafting:
         )
         if settings.recipe in catalog.FEATURE_RECIPES:
             crafter = catalog.FEATURE_RECIPES[settings.recipe](crafter)
+        elif settings.recipe == "strong":
+            crafter = strong(crafter)
         self._search = Search(crafter, settings.retrains, settings.restarts)
         self._key = seeds.key(settings.seed, seeds.CRAFTING)
         self.indices = self._aligned() if settings.bases == "aligned" else trial.indices
@@ -55,7 +57,9 @@ class Crafting:
         path, case = self._run.scratch / "bases.json", self._case
         if not files.is_whole(path):
             with self._run.stopwatch.phase("crafting"):
-                surrogates = self._aimed(self._clean_ensemble, "float32", mean_gradient)
+                surrogates = self._surrogates.aimed(
+                    self._surrogates.clean, "float32", mean_gradient
+                )
                 wanted = case.adversarial_class, len(self._trial.indices)
                 files.write_json(
                     path, aligned_bases(surrogates, *case.dataset.train, *wanted).tolist()
@@ -94,7 +98,7 @@ class Crafting:
         search, steps = self._search, self._search.crafter.steps
         state = self._resumed("crafting") or search.begin(self._key, self._bases)
         if state.done == 0:
-            _ = self._clean_ensemble, self.arithmetic  # Before the bar's clock starts.
+            _ = self._surrogates.clean, self.arithmetic  # Before the bar's clock starts.
         with self._bars.bar("crafting", search.steps, int(state.done)) as update:
             while state.done < search.steps:
                 restart, step = divmod(int(state.done), steps)
@@ -119,7 +123,7 @@ class Crafting:
     def _advance(self, level: dict[str, SearchState], update: Callable[[int], None]) -> SearchState:
         """Takes these restarts to their ends, and returns the first."""
         search, steps = self._search, self._search.crafter.steps
-        inputs = self._key, self._surrogates, self._bases, self._labels, list(level.values())
+        inputs = self._key, self._ensemble, self._bases, self._labels, list(level.values())
         before = int(level["crafting"].done) // steps * steps
 
         def check(values: Any) -> None:
@@ -154,58 +158,25 @@ class Crafting:
             for restart, step in places
         ]
 
-    @functools.cached_property
-    def _clean_ensemble(self) -> list[saved.Trained]:
-        settings = self._trial.settings
-        jobs = [Job(f"surrogate-{m}", seeds.surrogate(m)) for m in range(settings.ensemble)]
-        with self._run.stopwatch.phase("surrogates"):
-            return list(self._classifiers.clean(self._trial.surrogate, jobs))
-
-    def _surrogates(self, restart: int, retraining: int, poisons: jax.Array) -> list[Surrogate]:
-        if retraining == 0:
-            return self._aimed(self._clean_ensemble, self.arithmetic["precision"])
-        settings = self._trial.settings
-        jobs = [
-            Job(f"retraining-{restart}.{retraining}-{m}", seeds.surrogate(m, restart, retraining))
-            for m in range(settings.ensemble)
-        ]
-        with self._run.stopwatch.phase("retraining"):
-            clean = self._case.dataset.train.images
-            images = functools.partial(substitute, clean, self.indices, np.asarray(poisons))
-            folder = self._run.scratch / "surrogates"
-            ensemble = list(self._classifiers.poisoned(self._trial.surrogate, jobs, images, folder))
-        return self._aimed(ensemble, self.arithmetic["precision"])
-
-    def _aimed(
-        self, ensemble: Sequence[saved.Trained], precision: str, statistic: Statistic | None = None
-    ) -> list[Surrogate]:
-        case, settings = self._case, self._trial.settings
-        statistic = statistic or self._search.crafter.statistic
-        views = case.target.images[case.known]
-        if settings.augment_views == "on":
-            copies = training.to_float(views.repeat(_AUGMENTED_COPIES, axis=0))
-            views = np.asarray(plans.augmentation(case.dataset)(self._key, copies))
-        view = training.as_function if statistic is mean_gradient else training.as_features
-        networks = (
-            view(member.blueprint.build(precision), member.variables) for member in ensemble
+    def _ensemble(self, restart: int, retraining: int, poisons: jax.Array) -> list[Surrogate]:
+        clean = self._case.dataset.train.images
+        images = functools.partial(substitute, clean, self.indices, np.asarray(poisons))
+        members = (
+            self._surrogates.retrained(restart, retraining, images)
+            if retraining
+            else self._surrogates.clean
         )
-        compiled = _compiled_aim(statistic, settings.chunk_size)
-        return [compiled(*network, views, case.adversarial_class) for network in networks]
+        statistic = self._search.crafter.statistic
+        return self._surrogates.aimed(members, self.arithmetic["precision"], statistic)
 
     def _sign_agreement(self) -> float:
         crafter, bases = self._search.crafter, self._bases
         poisons = training.to_float(bases) + jax.jit(crafter.init)(self._key, bases).delta
         gradient = backend.jit(crafter.pixel_gradient)
-        narrow, wide = (
-            np.sign(
-                gradient(self._key, self._aimed(self._clean_ensemble, p), poisons, self._labels)[0]
-            )
-            for p in ("bfloat16", "float32")
-        )
+
+        def signs(precision: str) -> np.ndarray:
+            ensemble = self._surrogates.aimed(self._surrogates.clean, precision, crafter.statistic)
+            return np.sign(gradient(self._key, ensemble, poisons, self._labels)[0])
+
+        narrow, wide = signs("bfloat16"), signs("float32")
         return float(np.mean(narrow[wide != 0] == wide[wide != 0])) if wide.any() else 0.0
-
-
-@functools.cache
-def _compiled_aim(statistic: Statistic, chunk_size: int | None) -> Any:
-    chunked = functools.partial(statistic, chunk_size=chunk_size)
-    return backend.jit(functools.partial(aim, statistic=chunked))

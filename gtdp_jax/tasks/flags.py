@@ -37,7 +37,7 @@ def parse(argv: Sequence[str]) -> Settings:
         "preset": preset,
     }
     if kind is GtdpSettings:
-        defaults |= presets.RECIPES.get(given.get("recipe", ""), {})
+        defaults |= presets.recipe(given.get("recipe", ""), preset)
     elif kind is EvaluateSettings:
         defaults.pop("adversarial_class", None)
     parser = _Parser(

@@ -48,11 +48,18 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {"imagenet": "all", "budget": 0.0005, "retrains": 1}
     | {"surrogate_epochs": 60, "epochs": 120, "victim_runs": 1},
 }
-# What a baseline changes in a preset.
+# What a crafting method changes in a preset.
 RECIPES: dict[str, dict[str, Any]] = {
+    "strong": {"retrains": 1, "augment_views": "on"},
     "witches-brew": {"loss": "cos", "restarts": 8, "retrains": 0},
     "bullseye": {"steps": 1200, "retrains": 0},
     "random-noise": {"retrains": 0},
+}
+# What --recipe strong changes where the preset's cost allows more, or less, than two surrogates.
+STRONG: dict[str, dict[str, Any]] = {
+    "demo": {"retrains": 2},
+    "cifar10-small": {"retrains": 0, "ensemble": 3, "steps": 80},
+    "benchmark": {"retrains": 0, "augment_views": None},  # Its one view is the one that counts.
 }
 # What UPSET and ANGRI change in a preset.
 EVASION: dict[str, dict[str, Any]] = {
@@ -62,6 +69,10 @@ EVASION: dict[str, dict[str, Any]] = {
     "imagenet100": {"epsilon": None},
     "imagenet": {"epsilon": None, "epochs": 25},
 }
+
+
+def recipe(name: str, preset: str) -> dict[str, Any]:
+    return RECIPES.get(name, {}) | (STRONG.get(preset, {}) if name == "strong" else {})
 
 
 def defaults(preset: str, dataset: str | None, task: str) -> dict[str, Any]:

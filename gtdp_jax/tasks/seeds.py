@@ -13,6 +13,7 @@ import numpy as np
 Stream = tuple[int, ...]
 
 ADVERSARIAL_CLASS, BASES, CRAFTING, OBJECT, GENERATOR = (0,), (1,), (2,), (5,), (6,)
+CURVATURE = (8,)
 
 
 def victim(number: int) -> Stream:

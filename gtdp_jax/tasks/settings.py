@@ -25,7 +25,7 @@ Switch = Literal["on", "off"]
 Task = Literal[
     "gtdp", "train", "predict", "evaluate", "export", "upset", "angri", "perturb", "reproduce",
 ]  # fmt: skip
-Method = Literal["paper", "witches-brew", "bullseye", "bullseye-views", "random-noise"]
+Method = Literal["paper", "strong", "witches-brew", "bullseye", "bullseye-views", "random-noise"]
 Preset = Literal[
     "demo", "cifar10-small", "cifar10", "cifar10-birds", "benchmark", "mnist", "imagenet100",
     "imagenet",
@@ -199,7 +199,7 @@ class VictimSettings(TargetSettings):
 class GtdpSettings(VictimSettings):
     """Craft poisons for one object, train victims on them, and count the views that flip."""
 
-    recipe: Method = flag("paper", "the crafting method: G-TDP, or a baseline")
+    recipe: Method = flag("paper", "the crafting method: G-TDP, our stronger one, or a baseline")
     bases: Literal["random", "aligned"] | None = option(
         "aligned lets the poisoner choose which images to change; by default random"
     )
@@ -217,7 +217,7 @@ class GtdpSettings(VictimSettings):
     augment_poisoner: Switch | None = option(
         "in crafting and the surrogates' training; by default on"
     )
-    augment_views: Switch | None = option("in the target gradient; by default off")
+    augment_views: Switch | None = option("in the target gradient; by default as --recipe has it")
     setup: Path | None = flag(
         None, "the poisoning benchmark's trials, pickled or as JSON", incidental=True
     )
@@ -245,7 +245,7 @@ class GtdpSettings(VictimSettings):
     @property
     def passes(self) -> int:
         """How often crafting takes the poisons through a surrogate."""
-        return self.steps * self.restarts * self.ensemble
+        return self.steps * self.restarts * (1 if self.recipe == "strong" else self.ensemble)
 
 
 @dataclass(frozen=True, kw_only=True)

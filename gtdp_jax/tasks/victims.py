@@ -66,6 +66,7 @@ class Judging:
             / np.isin(dataset.train.labels, poisons.labels).sum(),
             "largest_change": poisons.largest_change(dataset),
             "stated_epsilon": poisons.settings.get("epsilon"),
+            "chosen_bases": poisons.settings.get("bases") == "aligned",
             **extras,
             "rows": rows,
         }
