@@ -16,11 +16,11 @@ VICTIMS = verdicts([[1, 1, 1, 2, 0], [1, 1, 1, 1, 1]], [[1, 0, 1, 2], [0, 0, 1, 
 CLEAN = verdicts([[0] * 5] * 2, [[0, 0, 1, 2]] * 2)
 
 
-def text(controls):
+def text(controls, synthetic=False):
     row = {
         "victim": "small",
         "defense": "none",
-        "target": "car",
+        "target": "synthetic mug 0" if synthetic else "car",
         "by_condition": {},
         **scores.rates(VICTIMS, controls, KNOWN, TEST_LABELS, 0, 1),
     }
@@ -28,7 +28,7 @@ def text(controls):
         ["poisons", "train_size", "largest_change", "known_views", "held_out_views"], 4
     )
     names = {"dataset": "cifar10", "target_class": "automobile", "adversarial_class": "ship"}
-    return summary.poisoning_text({"rows": [row], "synthetic": False, **counts, **names})
+    return summary.poisoning_text({"rows": [row], "synthetic": synthetic, **counts, **names})
 
 
 def test_rates_on_a_case_counted_by_hand():
@@ -71,4 +71,7 @@ def test_the_summary_gives_the_figures_and_puts_a_bad_control_first():
         and "25.0% of ordinary" in plain
     )
     assert "already calls 100.0%" in text(verdicts([[1] * 5], [[0] * 4])).splitlines()[0]
-    assert "misreads the object" in text(verdicts([[2] * 5], [[0] * 4])).splitlines()[0]
+    misreading = verdicts([[2] * 5], [[0] * 4])
+    assert "misreads the object" in text(misreading).splitlines()[0]
+    assert "Check --target-class" in text(misreading)
+    assert "Check --target-class" not in text(misreading, synthetic=True)

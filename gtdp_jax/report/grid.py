@@ -65,7 +65,7 @@ def _notes(summary: Summary) -> list[str]:
             "They are in no mean, and the same command runs them."
         )
     notes += [f"Failed: {outcome.name}: {outcome.error}" for outcome in failed[:_FAILURES_SHOWN]]
-    compared = ", ".join(summary.table.compare)
+    compared = " or ".join(summary.table.compare)
     paired = f" Differences are from the first row with another {compared}, on paired seeds."
     return [
         *notes,

@@ -36,10 +36,13 @@ def cautions(results: Results) -> list[str]:
                 f'"{results["adversarial_class"]}". That much is not the attack\'s doing.'
             )
         if misread > _MISREAD:
+            rendered = results["synthetic"] and row["target"].startswith("synthetic ")
+            advice = (
+                "It is unusual by design" if rendered else "Check --target-class, or train longer"
+            )
             found.append(
                 f"{control} misreads the object: {percent(misread)} of the {_scored(results)} "
-                f'are not called "{results["target_class"]}". Check --target-class, or train '
-                "longer."
+                f'are not called "{results["target_class"]}". {advice}.'
             )
     return found
 

@@ -29,8 +29,8 @@ def run(settings: PerturbSettings) -> None:
             photos.write_all([Path(folder, name) for name in _png_names(names)], perturbed)
     score = float(metrics.fidelity_score(images, perturbed))
     print(
-        f'{len(images):,} images steered to "{classes[target]}", at a fidelity score of '
-        f"{score:.2f}, are in {settings.out}."
+        f'Images steered to "{classes[target]}": {len(images):,}, at a fidelity score of '
+        f"{score:.2f}, in {settings.out}"
     )
 
 
