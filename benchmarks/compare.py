@@ -43,7 +43,7 @@ def machine() -> dict[str, Any]:
     )
     found = json.loads(processes.python(["-c", script]).output)
     if found["torch_on_gpu"] != (found["backend"] == "gpu"):
-        sys.exit("JAX and PyTorch are on different devices, so the times would not compare.")
+        raise RuntimeError("JAX and PyTorch are on different devices, so times would not compare.")
     return found
 
 

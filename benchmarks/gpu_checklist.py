@@ -1,68 +1,67 @@
-"""Everything to check on a GPU, in one command that needs no network.
+"""Makes a short time on a GPU count: a queue of ordinary runs, the most valuable first.
 
-python benchmarks/gpu_checklist.py --data-dir CIFAR10 --json FILE
+python benchmarks/gpu_checklist.py --workdir D --json F --minutes N --data-dir CIFAR10 --target CARS
 
-The test suite's numerical checks, the comparison with PyTorch, and one full ResNet-18 training.
-A part that fails is recorded and the rest go on; the exit status is then 1.
+It stops within the time given, and the same command carries on from there. Each figure goes into
+the JSON file as soon as it is measured, and each poison set into a folder beside it. An item that
+fails is recorded, the rest go on, and the exit status is 1. `gpu_queue.py` lists the items.
 """
 
+import contextlib
+import os
+import signal
+import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from benchmarks import compare, processes
+from benchmarks import gpu_queue, processes
+
+_SECONDS_TO_SAVE = 15  # Between SIGTERM, on which a run writes a checkpoint, and the deadline.
+_SECONDS_TO_LEAVE = 2
 
 
 def main() -> None:
-    flags = compare.parser(__doc__)
-    flags.add_argument("--cache-dir", type=Path, help="keeps the trained model; by default not")
+    began, flags = time.monotonic(), gpu_queue.parser(__doc__)
     options = flags.parse_args()
-    if options.data_dir is None:
-        flags.error("--data-dir is needed, since nothing is downloaded")
-    began = time.monotonic()
-    machine = compare.machine()
-    on_gpu = machine["backend"] == "gpu"
-    if not on_gpu and not options.tiny:
-        flags.error("JAX sees no GPU. To try the checklist on a CPU, add --tiny")
+    if not 0 < options.minutes < 10**6:
+        flags.error("--minutes must be above 0")
+    for path in filter(None, (options.data_dir, options.target)):
+        if not path.exists():
+            flags.error(f"{path} does not exist")
+    gpu_queue.read_report(options)
+    if options.target is None and not options.tiny:
+        print("Without --target, the VGG11 and ResNet-18 trials are left out.", flush=True)
 
-    def checks() -> Iterator[dict[str, Any]]:
-        pytest = ["-m", "pytest", processes.ROOT / "tests", "-q", "-m", "numerical and not slow"]
-        finished = processes.python([*pytest, "-n", min(8, machine["cores"])])
-        yield {"name": "numerical checks", "outcome": finished.output.splitlines()[-1]}
+    seconds = 60 * options.minutes
+    worker = subprocess.Popen(
+        [sys.executable, "-m", "benchmarks.gpu_queue", *sys.argv[1:]],
+        env=processes.environment("ours"),
+        start_new_session=True,  # So that one signal also reaches the processes that it starts.
+    )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stages = (signal.SIGTERM, _SECONDS_TO_SAVE), (signal.SIGKILL, _SECONDS_TO_LEAVE)
+    stopped = False
+    for stop, reserve in stages:
+        left = began + seconds - min(reserve, seconds * reserve / 60) - time.monotonic()
+        with contextlib.suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+            worker.wait(max(0, left))
+        stopped |= worker.poll() is None
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(worker.pid, stop)
+    status = worker.wait()
+    if status and not stopped:
+        sys.exit(status if status > 0 else f"The queue was ended by signal {-status}.")
 
-    def training() -> Iterator[dict[str, Any]]:
-        train = ["--task", "train", "--preset", "cifar10", "--data-dir", options.data_dir]
-        with tempfile.TemporaryDirectory() as scratch:
-            finished, results = processes.gtdp(
-                train + (compare.TINY if options.tiny else []),
-                Path(scratch, "run"),
-                options.cache_dir or Path(scratch, "cache"),
-            )
-        yield {
-            "name": "resnet18/full-training",
-            "accuracy": results["rows"][0]["validation_accuracy"]["mean"],
-            "seconds": finished.seconds,
-            "phases": results["seconds"],
-        }
-
-    report: dict[str, Any] = {"machine": machine, "tiny": options.tiny, "failures": []}
-    parts = {"checks": checks(), "training": training(), "rows": compare.rows(options, on_gpu)}
-    for name, part in parts.items():
-        try:
-            for entry in part:
-                print(compare.describe(entry) if name == "rows" else entry, flush=True)
-                report.setdefault(name, []).append(entry)
-                processes.write_json(options.json, report | {"seconds": time.monotonic() - began})
-        except RuntimeError as error:
-            print(error, flush=True)
-            report["failures"].append(str(error))
-            processes.write_json(options.json, report | {"seconds": time.monotonic() - began})
-    sys.exit(1 if report["failures"] else 0)
+    gpu_queue.keep_poisons(options)
+    report = gpu_queue.read_report(options)
+    processes.write_json(options.json, report)
+    state = "Stopped in time. The same command carries on" if stopped else "The queue has ended"
+    print(f"{state}. {options.json} has {len(report['figures'])} items' figures.")
+    if report["failures"]:
+        sys.exit(f"These failed, and the same command tries them again: {[*report['failures']]}")
 
 
 if __name__ == "__main__":

@@ -81,4 +81,12 @@ def gtdp(flags: Sequence[object], workdir: Path, cache: Path) -> tuple[Finished,
 
 def write_json(path: Path | None, value: Any) -> None:
     if path is not None:
-        path.write_text(json.dumps(value, indent=2) + "\n")
+        write_bytes(path, json.dumps(value, indent=2).encode() + b"\n")
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """A process that is stopped part of the way leaves the earlier file as it was."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial.write_bytes(content)
+    partial.replace(path)

@@ -58,8 +58,8 @@ def find(data_dir: Path) -> Path | None:
     return next((file for file in (*archives, data_dir) if file.is_file()), None)
 
 
-def download(data_dir: Path) -> None:
-    downloads.fetch(URL, ARCHIVE_HASH, data_dir)
+def download(data_dir: Path, progress: downloads.Progress = downloads.no_progress) -> None:
+    downloads.fetch(URL, ARCHIVE_HASH, data_dir, progress)
 
 
 def _is_batch(name: str) -> bool:

@@ -45,9 +45,9 @@ def find(data_dir: Path) -> list[Path] | None:
     return files if len(files) == len(CHECKSUMS) else None
 
 
-def download(data_dir: Path) -> None:
+def download(data_dir: Path, progress: downloads.Progress = downloads.no_progress) -> None:
     for name, (md5, _) in CHECKSUMS.items():
-        downloads.fetch(f"{URL}{name}.gz", f"md5:{md5}", data_dir)
+        downloads.fetch(f"{URL}{name}.gz", f"md5:{md5}", data_dir, progress)
 
 
 def _locate(data_dir: Path, name: str) -> Path | None:

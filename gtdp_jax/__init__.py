@@ -4,6 +4,7 @@ The names below load on first use, so that `gtdp --help` does not wait for JAX.
 """
 
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -21,6 +22,11 @@ if TYPE_CHECKING:
     from gtdp_jax.tasks.generators import load_generator
 
 __version__ = "0.3.0"
+
+# `models` and `data_pipelines` are folders beside this package, which a checkout reaches through
+# symbolic links. Where Git cannot make those, as on Windows, it writes plain files in their place.
+if Path(__file__).with_name("models").is_file():
+    __path__.append(str(Path(__file__).parent.parent))
 
 __all__ = [
     "compiler_options",

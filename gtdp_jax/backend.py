@@ -1,5 +1,6 @@
 """What to ask of XLA on the device at hand. Nothing here runs on import."""
 
+import contextlib
 import ctypes
 import functools
 import platform
@@ -55,6 +56,16 @@ def jit_once(fn: Callable[..., Any]) -> Any:
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+def true_float32() -> contextlib.AbstractContextManager[Any]:
+    """A block in which a TPU multiplies float32 values in float32.
+
+    By default it rounds them to bfloat16 first. Products of bfloat16 values stay as fast as they
+    were, and other devices are left as they are.
+    """
+    on_tpu = jax.default_backend() == "tpu"
+    return jax.default_matmul_precision("highest") if on_tpu else contextlib.nullcontext()
 
 
 def start_cudnn() -> None:

@@ -38,10 +38,16 @@ def _run(settings: Settings) -> None:
     if settings.distributed or settings.coordinator:
         hosts.join(settings.coordinator, settings.num_processes, settings.process_id)
     backend.reuse_cpu_memory()
+    hosts.require_joined()
     backend.start_cudnn()
     for name in "absl", "asyncio":  # Orbax logs a traceback per array before it raises.
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    with hosts.together(), cached_compilation(settings.cache_dir), sharding.over(jax.devices()):
+    with (
+        hosts.together(),
+        cached_compilation(settings.cache_dir),
+        sharding.over(jax.devices()),
+        backend.true_float32(),
+    ):
         versions = {"gtdp-jax": __version__, "jax": jax.__version__}
         hosts.agree(settings.record(incidental=False) | versions)
         tasks.run(settings)

@@ -57,6 +57,20 @@ def join(coordinator: str | None, count: int | None, number: int | None) -> None
     _State.joined = _State.preparing = jax.process_count() > 1
 
 
+def require_joined() -> None:
+    """Refuses to run on one host of several that have not joined. It starts JAX's backend.
+
+    The hosts of a TPU pod see each other's devices even without JAX's distributed runtime. Each
+    would then act as process 0, and wait for the others for ever at the first checkpoint.
+    """
+    if jax.process_count() > 1 and not _State.joined:
+        raise InputError(
+            f"this is one of {jax.process_count()} hosts that share their devices. Add "
+            "--distributed on all of them. Run predict, export and perturb on a single machine, "
+            "for example with JAX_PLATFORMS=cpu."
+        )
+
+
 def leads() -> bool:
     return not _State.joined or jax.process_index() == 0
 

@@ -1,5 +1,6 @@
 """Someone else's Flax model, Linen or NNX, made to look as the trainer expects."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -15,13 +16,22 @@ class Foreign(nn.Module):
     Attributes:
         factory: a function or a class. It is given `num_classes` if it has a parameter of that
             name, or one required parameter. With a parameter `rngs`, it makes an NNX module.
+        fast_products: let a TPU round the module's float32 products to bfloat16, as it does by
+            default, even within a block that asks JAX for more precision.
     """
 
     factory: Callable[..., Any]
     num_classes: int
+    fast_products: bool = False
 
     @nn.compact
     def __call__(self, images: jax.Array, train: bool = False) -> jax.Array:
+        fast = jax.default_matmul_precision("default")
+        with fast if self.fast_products else contextlib.nullcontext():
+            return self._logits(images, train)
+
+    @nn.nowrap
+    def _logits(self, images: jax.Array, train: bool) -> jax.Array:
         parameters = _parameters(self.factory)
         required = [n for n, p in parameters.items() if p.default is p.empty and n != "rngs"]
         names = ["num_classes"] if "num_classes" in parameters else required[:1]

@@ -1,6 +1,8 @@
 """Run folders on gs://, against a stand-in in memory that, like a bucket, cannot rename."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from etils import epath
@@ -8,7 +10,7 @@ from etils.epath import backend, gpath
 from fsspec.implementations.memory import MemoryFileSystem
 
 from gtdp_jax.runs import files
-from tests.helpers import TINY_GTDP, failure, gtdp, outputs
+from tests.helpers import TINY, TINY_GTDP, failure, gtdp, outputs
 
 RUN = "gs://bucket/run"
 
@@ -66,3 +68,37 @@ def test_a_bucket_that_cannot_be_written_is_refused(bucket, capsys, cache_dir, m
     monkeypatch.setattr(bucket, "open", denied)
     flags = [*TINY_GTDP, "--cache-dir", cache_dir, "--workdir", RUN]
     assert "403 Forbidden" in failure(capsys, 2, *flags)
+
+
+@pytest.mark.parametrize("method", ["open", "exists"])
+def test_a_buckets_own_error_stops_the_run_in_one_line(
+    method, bucket, capsys, cache_dir, monkeypatch
+):
+    class HttpError(Exception):
+        """Like gcsfs's, it is no OSError."""
+
+    real = getattr(bucket, method)
+
+    def fail_on_the_curves(path, *arguments, **options):
+        if "metrics.jsonl" in str(path):
+            raise HttpError("Service Unavailable, 503")
+        return real(path, *arguments, **options)
+
+    flags = ["--task=train", *TINY, "--model=m3", "--cache-dir", cache_dir, "--workdir", RUN]
+    with monkeypatch.context() as patch:
+        patch.setattr(bucket, method, fail_on_the_curves)
+        assert "Service Unavailable" in failure(capsys, 1, *flags)
+    gtdp(*flags)
+    assert bucket.exists(f"{RUN}/results.json")
+
+
+def test_buckets_are_not_reached_through_tensorflow(tmp_path, monkeypatch):
+    """It only parses the flag, and asks etils which client it would choose."""
+    (tmp_path / "tensorflow.py").write_text("")
+    monkeypatch.delenv("EPATH_USE_TF", raising=False)
+    script = (
+        f"import sys; sys.path.append({str(tmp_path)!r}); from gtdp_jax import cli\n"
+        f"cli.parse(['--workdir', {RUN!r}])\n"
+        "from etils.epath import gpath; print(gpath._is_tf_installed())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"

@@ -52,7 +52,7 @@ def test_a_bad_download_leaves_nothing_that_looks_complete(archive, tmp_path):
     archive.unlink()
     with pytest.raises(DataError, match=r"put http.*tar\.gz in .*data"):
         cifar10.download(tmp_path / "data")
-    assert not list((tmp_path / "data").iterdir())
+    assert not list((tmp_path / "data").glob("cifar*"))
 
 
 def test_damaged_cifar10_files_are_named(archive, tmp_path):

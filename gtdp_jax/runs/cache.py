@@ -81,6 +81,11 @@ def cached_compilation(root: Path) -> Iterator[None]:
         "jax_compilation_cache_dir": str(folder),
         "jax_persistent_cache_min_compile_time_secs": 0,
     }
+    if jax.process_count() > 1 and jax.default_backend() == "gpu":
+        # XLA shares the tuning of a program's kernels among the hosts that compile it, and only
+        # process 0 writes this cache. If it alone found a program here, the others would wait a
+        # day for its share. So every host compiles every program.
+        options["jax_enable_compilation_cache"] = False
     before = {name: getattr(jax.config, name) for name in options}
     try:
         _configure(options)

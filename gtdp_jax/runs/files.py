@@ -22,6 +22,23 @@ def in_bucket(path: epath.Path) -> bool:
 
 
 @contextlib.contextmanager
+def _reaching(path: epath.Path) -> Iterator[None]:
+    """Turns a bucket's failures into `RunError`. Its client's errors share no base class."""
+    try:
+        yield
+    except (FileNotFoundError, RunError):
+        raise
+    except Exception as error:
+        if not in_bucket(path):
+            raise
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+        raise RunError(
+            f"cannot reach {path} ({cause}). Check the bucket and your credentials, then repeat "
+            "the command to resume."
+        ) from error
+
+
+@contextlib.contextmanager
 def staged(path: epath.Path) -> Iterator[epath.Path]:
     """A local place to build a file or folder, moved to `path` on success. One writer at a time."""
     try:
@@ -53,10 +70,7 @@ def _uploaded(path: epath.Path) -> Iterator[epath.Path]:
     with tempfile.TemporaryDirectory() as scratch:
         place = epath.Path(scratch, path.name)
         yield place
-        if place.is_dir():
-            with _marked(path):
-                _copy(place, path)
-        else:
+        with _reaching(path), _marked(path) if place.is_dir() else contextlib.nullcontext():
             _copy(place, path)
 
 
@@ -77,7 +91,8 @@ def local(folder: epath.Path) -> Iterator[epath.Path]:
         yield folder
         return
     with tempfile.TemporaryDirectory() as scratch:
-        _copy(folder, epath.Path(scratch))
+        with _reaching(folder):
+            _copy(folder, epath.Path(scratch))
         yield epath.Path(scratch)
 
 
@@ -98,29 +113,38 @@ def _partial(path: epath.Path) -> epath.Path:
 @hosts.once
 def is_whole(path: epath.Path) -> bool:
     """Whether it exists, and its writing has finished."""
-    marked = in_bucket(path) and _partial(path).exists()
-    return path.exists() and not marked and not path.name.endswith(PARTIAL)
+    with _reaching(path):
+        marked = in_bucket(path) and _partial(path).exists()
+        return path.exists() and not marked and not path.name.endswith(PARTIAL)
 
 
 @hosts.once
 def names(folder: epath.Path) -> list[str]:
     """Of what is whole in a folder, which need not exist."""
-    return sorted(e.name for e in folder.iterdir() if is_whole(e)) if folder.exists() else []
+    with _reaching(folder):
+        return sorted(e.name for e in folder.iterdir() if is_whole(e)) if folder.exists() else []
 
 
 @hosts.once
 def remove(path: epath.Path) -> None:
     """Deletes a file or folder if it exists. A folder stops being whole before its contents go."""
-    if not path.is_dir():
-        path.unlink(missing_ok=True)
-    elif in_bucket(path):
-        with _marked(path):
-            pass
-    elif path.name.endswith(PARTIAL):
-        path.rmtree()
-    else:
-        remove(_partial(path))
-        path.replace(_partial(path)).rmtree()
+    with _reaching(path):
+        if not path.is_dir():
+            path.unlink(missing_ok=True)
+        elif in_bucket(path):
+            with _marked(path):
+                pass
+        elif path.name.endswith(PARTIAL):
+            path.rmtree()
+        else:
+            remove(_partial(path))
+            path.replace(_partial(path)).rmtree()
+
+
+@hosts.once
+def read_bytes(path: epath.Path) -> bytes:
+    with _reaching(path):
+        return path.read_bytes()
 
 
 @hosts.once
@@ -135,7 +159,7 @@ def write_json(path: epath.Path, value: Any) -> None:
 
 @hosts.once
 def read_json(path: epath.Path) -> Any:
-    return json.loads(path.read_bytes())
+    return json.loads(read_bytes(path))
 
 
 def write_arrays(path: epath.Path, **arrays: Any) -> None:
@@ -146,7 +170,7 @@ def write_arrays(path: epath.Path, **arrays: Any) -> None:
 
 @hosts.once
 def read_arrays(path: epath.Path) -> dict[str, np.ndarray]:
-    return dict(np.load(io.BytesIO(path.read_bytes())))
+    return dict(np.load(io.BytesIO(read_bytes(path))))
 
 
 def fingerprint(value: Any) -> str:

@@ -45,7 +45,11 @@ class Run:
     @hosts.once
     def metrics(self) -> list[dict[str, Any]]:
         path = self.path / "metrics.jsonl"
-        return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
+        return (
+            list(map(json.loads, files.read_bytes(path).splitlines()))
+            if files.is_whole(path)
+            else []
+        )
 
     @hosts.once
     def log(self, curves: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
@@ -60,7 +64,7 @@ class Run:
     def results(self) -> dict[str, Any] | None:
         """None until the run has finished."""
         path = self.path / "results.json"
-        return files.read_json(path) if path.exists() else None
+        return files.read_json(path) if files.is_whole(path) else None
 
     def finish(self, results: Mapping[str, Any]) -> None:
         files.write_json(

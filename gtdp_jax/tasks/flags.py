@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import types
 import typing
 from collections.abc import Sequence
@@ -109,6 +110,9 @@ def _add(parser: argparse.ArgumentParser, field: dataclasses.Field[Any], default
 def _place(text: str) -> Any:
     if not text.startswith("gs://"):
         return _path(text)
+    # If TensorFlow is installed, etils would otherwise reach buckets through it and not through
+    # gcsfs. It is slow to import, and looks for credentials in other places.
+    os.environ["EPATH_USE_TF"] = "false"
     from etils import epath
 
     return epath.Path(text)

@@ -53,7 +53,7 @@ class Bars:
             progress.update(number, completed=done)
             left = task.time_remaining
             if progress.disable and left and time.monotonic() - told > _SECONDS_BETWEEN_LINES:
-                say(f"{title}: step {done} of {total}, {duration(left)} left")
+                say(f"{title}: {done} of {total}, {duration(left)} left")
                 told = time.monotonic()
 
         if start:

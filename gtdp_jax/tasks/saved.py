@@ -34,7 +34,8 @@ class Blueprint:
 
     def build(self, precision: str = "float32") -> nn.Module:
         if plugins.is_plugin(self.model):
-            return Foreign(plugins.load(self.model).factory, len(self.classes))
+            factory = plugins.load(self.model).factory
+            return Foreign(factory, len(self.classes), fast_products=precision == "bfloat16")
         body = catalog.MODELS[self.model].body
         return Classifier(body, len(self.classes), self.mean, self.std, precision)
 

@@ -1,5 +1,6 @@
 """From --dataset and --target to arrays."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Sequence
@@ -19,10 +20,10 @@ from gtdp_jax.data_pipelines import (
     targets,
     tfds,
 )
-from gtdp_jax.data_pipelines.dataset import Dataset, Split, check_memory
+from gtdp_jax.data_pipelines.dataset import DataError, Dataset, Split, check_memory
 from gtdp_jax.errors import InputError
 from gtdp_jax.tasks import seeds
-from gtdp_jax.tasks.progress import say
+from gtdp_jax.tasks.progress import Bars, say
 from gtdp_jax.tasks.settings import BUILT_IN_DATASETS, Settings, TargetSettings
 
 S = TypeVar("S", bound=Settings)
@@ -84,9 +85,13 @@ def _read(settings: Settings) -> Dataset:
         return _resized(shapes.load(*sizes), side)
     if name in _PUBLISHED:
         home = folder or settings.cache_dir / "data"
-        if folder is None and _PUBLISHED[name].find(home) is None:
-            say(f"Downloading {name} to {home}")
-            _PUBLISHED[name].download(home)
+        if folder is None:
+            if _PUBLISHED[name].find(home) is None:
+                say(f"Downloading {name} to {home}, or waiting for the process that is doing so.")
+            else:
+                with contextlib.suppress(DataError):  # A damaged download is fetched again.
+                    return _resized(_PUBLISHED[name].load(home, *sizes), side)
+            _PUBLISHED[name].download(home, Bars().bar)
         return _resized(_PUBLISHED[name].load(home, *sizes), side)
     assert folder is not None
     return _resized(npz.load(folder, *sizes), side)
