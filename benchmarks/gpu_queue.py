@@ -56,7 +56,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 def items(options: argparse.Namespace) -> Iterator[Item]:
     """The queue. Unless it is a rehearsal, or has no cars to draw from, it never ends."""
     tiny = options.tiny
-    cifar10 = ["--preset", "cifar10"]
+    cifar10: list[object] = ["--preset", "cifar10"]
     cifar10 += ["--data-dir", options.data_dir] if options.data_dir else []
     cifar10 += _TINY_DATA if tiny else []
     target = options.target or (_FIRST_TEST_AUTOMOBILE if tiny else None)

@@ -20,6 +20,8 @@ from gtdp_jax.runs import files
 COLUMNS = {
     "success_rate": "Success",
     "clean_success_rate": "Control",
+    "margin": "Margin",
+    "clean_margin": "Control",
     "collateral_rate": "Others of its class",
     "clean_collateral_rate": "Control",
     "validation_accuracy": "Accuracy",
@@ -28,12 +30,8 @@ COLUMNS = {
 
 
 def line(*cells: object) -> None:
-    print(
-        "|",
-        " | ".join(f"{100 * c:.1f}" if isinstance(c, float) else str(c) for c in cells),
-        "|",
-        flush=True,
-    )
+    texts = (f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells)
+    print("|", " | ".join(texts), "|", flush=True)
 
 
 def main() -> None:
@@ -54,7 +52,7 @@ def main() -> None:
         workdir = options.out / files.fingerprint(arguments)[:10]
         _, results = processes.gtdp(arguments, workdir, options.out / "cache")
         row = results["rows"][0]
-        table.append([row[name]["mean"] for name in COLUMNS])
+        table.append([row[name]["mean"] * (1 if "margin" in name else 100) for name in COLUMNS])
         line(row["target"], seed, results["adversarial_class"], *table[-1])
     line("Mean", "", "", *map(statistics.mean, zip(*table, strict=True)))
 

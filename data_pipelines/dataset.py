@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -21,6 +21,14 @@ class Split(NamedTuple):
     images: Any  # An array, or for a large set a `Stream`.
     labels: np.ndarray
 
+    def take(self, indices: np.ndarray) -> "Split":
+        """The images at `indices`. A stream stays a stream."""
+        if isinstance(self.images, Stream):
+            return Split(
+                replace(self.images, records=self.images.records[indices]), self.labels[indices]
+            )
+        return Split(self.images[indices], self.labels[indices])
+
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
@@ -29,6 +37,9 @@ class Dataset:
     Attributes:
         mirror: whether a mirror image keeps its class, as a car does and a digit does not.
         margin: as in `photos.Frame`, for photos that are to look like these images.
+        notes: sentences for whoever reads the results, on what was left out or changed.
+        repeated: a mask of the test images that are copies of training images, if they were sought.
+        sizes_read: how many training and test images were read, if they were then split anew.
     """
 
     name: str
@@ -40,6 +51,9 @@ class Dataset:
     synthetic: bool = False
     mirror: bool = True
     margin: int = 0
+    notes: tuple[str, ...] = ()
+    repeated: np.ndarray | None = None
+    sizes_read: tuple[int, int] | None = None
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -48,6 +62,13 @@ class Dataset:
     @property
     def streamed(self) -> bool:
         return isinstance(self.train.images, Stream)
+
+    @cached_property
+    def scored(self) -> Split:
+        """The test images that count towards a score: those that no model was trained on."""
+        if self.repeated is None or not self.repeated.any():
+            return self.test
+        return self.test.take(np.flatnonzero(~self.repeated))
 
     @cached_property
     def train_digest(self) -> str:

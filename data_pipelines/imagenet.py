@@ -33,4 +33,6 @@ def normalised(dataset: Dataset) -> Dataset:
         raise DataError(
             f"{dataset.name} is not in colour, so it is not ImageNet. Check --data-dir."
         )
-    return dataclasses.replace(dataset, mean=MEAN, std=STD, margin=margin(dataset.image_shape[0]))
+    return dataclasses.replace(
+        dataset, mean=MEAN, std=STD, mirror=True, margin=margin(dataset.image_shape[0])
+    )

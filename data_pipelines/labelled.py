@@ -1,8 +1,11 @@
 """What the readers of users' own sets share: checks, the split, the size and the statistics."""
 
+import contextlib
 import math
 import statistics
+import tempfile
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -39,6 +42,18 @@ def stream(
     return Stream(decode, records, shape, digest(*facts, decode(records[sample(len(records))])))
 
 
+def remembered(file: Path, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    """An array that takes a pass over a whole set, kept in `file`. A damaged one is made again."""
+    with contextlib.suppress(OSError, ValueError, EOFError):
+        return np.load(file)
+    array = compute()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as partial:
+        np.save(partial, array)
+    Path(partial.name).replace(file)
+    return array
+
+
 def hold_out(source: object, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Training and test indices for a set without a test split: each class's last fifth is test.
 
@@ -71,9 +86,17 @@ def common_size(sizes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
 
 
 def assemble(
-    name: str, source: object, classes: Sequence[str], train: Split, test: Split
+    name: str,
+    source: object,
+    classes: Sequence[str],
+    train: Split,
+    test: Split,
+    notes: Sequence[str] = (),
 ) -> Dataset:
-    """A data set normalised by its training pixels' mean and deviation."""
+    """A data set normalised by its training pixels' mean and deviation.
+
+    Nothing says whether a mirror image keeps its class, so the set is not to be mirrored.
+    """
     if len(classes) < 2 or len(set(classes)) < len(classes):
         raise DataError(f"{source} needs two classes or more, each with a name of its own.")
     empty = np.flatnonzero(np.bincount(train.labels, minlength=len(classes)) == 0)
@@ -90,4 +113,4 @@ def assemble(
     mean, std = (pixels / 255).mean(0), np.maximum((pixels / 255).std(0), 0.01)
     constants = (tuple(np.round(values, 3).tolist()) for values in (mean, std))
     splits = (Split(split.images, split.labels.astype(np.int32)) for split in (train, test))
-    return Dataset(name, tuple(classes), *splits, *constants)  # type: ignore[arg-type]
+    return Dataset(name, tuple(classes), *splits, *constants, mirror=False, notes=tuple(notes))  # type: ignore[arg-type,misc]

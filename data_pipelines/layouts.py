@@ -5,7 +5,7 @@ import functools
 import json
 from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from .dataset import DataError
 from .photos import Box
 from .targets import Target
 
-Size = tuple[int, ...]
+Size = tuple[Any, ...]
 Objects = dict[str, Callable[[], Target]]
 Subfolders = Literal["auto", "objects", "scenes"]
 
@@ -31,12 +31,11 @@ def objects(path: Path, size: Size, subfolders: Subfolders = "auto") -> Objects:
         return {path.stem: functools.partial(_from_npz, path, size)}
     if not path.is_dir():
         return {path.name: functools.partial(targets.from_folder, path, size)}
-    if (path / "tripod-seq.txt").exists():
-        return _epfl(path, size)
-    if (path / "images.txt").exists() and (path / "images").is_dir():
-        return _cub(path, size)
-    if (path / "target").is_dir() and (path / "valid").is_dir():
-        return _authors(path, size)
+    path = photos.unwrapped(path, lambda folder: _published(folder) is not None)
+    # An archive may have unpacked beside others, such as a folder of documents.
+    for folder in path, *(inner if len(inner := _photo_folders(path)) == 1 else ()):
+        if read := _published(folder):
+            return read(folder, size)
     folders = _photo_folders(path)
     scenes = subfolders == "scenes" or (
         subfolders == "auto" and all(f.name.lower().startswith("scene") for f in folders)
@@ -53,17 +52,16 @@ def images(path: Path, size: Size) -> tuple[tuple[str, ...], np.ndarray]:
         return tuple(file.relative_to(root).as_posix() for file in files), photos.read_all(
             files, size
         )
-    found, channels = npz.images(path), (*size, 3)[2]
-    if found.shape[3] != channels:
-        raise DataError(f"{path} has {found.shape[3]} channels, where {channels} are needed.")
-    return tuple(map(str, range(len(found)))), photos.resize_all(found, size)
+    found = framed(path, npz.images(path), size)
+    return tuple(map(str, range(len(found)))), found
 
 
 def sizes(path: Path) -> dict[str, tuple[int, ...]]:
     """The height and width of each file that `images` would read."""
     if path.suffix.lower() == ".npz":
         return {str(path): npz.images(path).shape[1:3]}
-    return {str(file): photos.upright_size(file) for file in photos.find(path, recursive=True)}
+    files = photos.find(path, recursive=True)
+    return {str(file): size for file in files for size in photos.readable_sizes([file])}
 
 
 def _photo_folders(path: Path) -> list[Path]:
@@ -77,19 +75,33 @@ def _one_object(path: Path, size: Size) -> Target:
         return targets.from_folder(path, size)
     files = [file for scene in scenes for file in photos.listed(scene, recursive=True)]
     names = [file.relative_to(path) for file in files]
-    return targets.distinct(
-        Target(
-            path.resolve().name,
-            photos.read_all(files, size),
-            tuple(name.as_posix() for name in names),
-            conditions={targets.SCENE: tuple(name.parts[0] for name in names)},
-        )
-    )
+    target = targets.from_files(path.resolve().name, files, [n.as_posix() for n in names], size)
+    conditions = {targets.SCENE: tuple(name.parts[0] for name in names)}
+    return targets.distinct(dataclasses.replace(target, conditions=conditions))
+
+
+def _published(folder: Path) -> Callable[[Path, Size], Objects] | None:
+    """The reader of a layout that its files give away."""
+    if (folder / "tripod-seq.txt").exists():
+        return _epfl
+    if (folder / "images.txt").exists() and (folder / "images").is_dir():
+        return _cub
+    if (folder / "target").is_dir() and (folder / "valid").is_dir():
+        return _authors
+    return None
 
 
 def _from_npz(path: Path, size: Size) -> Target:
-    names, views = images(path, size)
-    return targets.distinct(Target(path.stem, views, names))
+    views = framed(path, npz.views(path), size)
+    return targets.distinct(Target(path.stem, views, tuple(map(str, range(len(views))))))
+
+
+def framed(path: Path, images: np.ndarray, size: Size) -> np.ndarray:
+    """Arrays from the file at `path`, at the size that photos would get."""
+    channels = photos.Frame(*size).channels
+    if images.shape[3] != channels:
+        raise DataError(f"{path} has {images.shape[3]} channels, where {channels} are needed.")
+    return photos.resize_all(images, size)
 
 
 def _epfl(root: Path, size: Size) -> Objects:
@@ -167,7 +179,7 @@ def _authors(root: Path, size: Size) -> Objects:
         known, held_out = (photos.find(root / part / str(number)) for part in ("target", "valid"))
         files = known + held_out
         names = tuple(file.relative_to(root).as_posix() for file in files)
-        target = Target(f"{root.resolve().name} {number}", photos.read_all(files, size), names)
+        target = targets.from_files(f"{root.resolve().name} {number}", files, names, size)
         mask = np.arange(len(files)) < len(known)
         return targets.distinct(dataclasses.replace(target, label=label, known=mask))
 

@@ -50,6 +50,18 @@ def images(path: Path) -> np.ndarray:
     return pixels(f"images in {path}", arrays["images"])
 
 
+def views(path: Path) -> np.ndarray:
+    """An object's views: the array of that name, or else `images`, unless those are poisons."""
+    arrays = read(path)
+    if "views" in arrays:
+        return pixels(f"views in {path}", arrays["views"])
+    if "indices" in arrays and "labels" in arrays:
+        raise DataError(
+            f"{path} holds poisons, and no views of an object. Give the photos, or an export."
+        )
+    return images(path)
+
+
 def read(path: Path) -> dict[str, np.ndarray]:
     """Every array, by its name in lower case. Pickled ones are refused."""
     try:

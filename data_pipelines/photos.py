@@ -2,20 +2,22 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from natsort import natsorted, ns
 from PIL import ExifTags, Image, ImageOps
 
+from . import framing
 from .dataset import DataError
+from .framing import Box, Frame
 
 MAX_PIXELS = 120_000_000
 SUFFIXES = (
-    ".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".mpo", ".pgm", ".png",
-    ".ppm", ".tif", ".tiff", ".webp",
+    ".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg",
+    ".mpo", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp",
 )  # fmt: skip
 
 # Threads take turns at Pillow's Python, which is most of a small file's time. Processes do not,
@@ -24,28 +26,23 @@ _FILES_FOR_PROCESSES = 4000
 _FILES_PER_JOB = 250
 
 
-class Box(NamedTuple):
-    """Where the object is in an upright photo, in pixels."""
-
-    left: float
-    top: float
-    width: float
-    height: float
+_UNREADABLE_SHOWN = 50
 
 
-class Frame(NamedTuple):
-    """What a photo is cropped and scaled to.
+class UnreadableError(DataError):
+    """Every photo that could not be read, so that one attempt is enough to mend them all."""
 
-    Attributes:
-        channels: 1 for grey or 3 for RGB.
-        margin: pixels to cut from each edge of a frame larger by that much, as ImageNet's 224 are
-            cut from 256. A photo that has this height and width already is left as it is.
-    """
+    def __init__(self, causes: dict[Path, str]):
+        super().__init__(causes)
+        self.causes = causes
 
-    height: int
-    width: int
-    channels: int = 3
-    margin: int = 0
+    def __str__(self) -> str:
+        named = [f"{file} ({cause})" for file, cause in self.causes.items()]
+        if len(named) == 1:
+            return f"cannot read {named[0]}. Replace or remove it."
+        more = "; ..." if named[_UNREADABLE_SHOWN:] else ""
+        listed = "; ".join(named[:_UNREADABLE_SHOWN]) + more
+        return f"cannot read {len(named):,} files: {listed}. Replace or remove them."
 
 
 def find(path: Path, *, recursive: bool = False) -> list[Path]:
@@ -62,8 +59,7 @@ def find(path: Path, *, recursive: bool = False) -> list[Path]:
 
 def listed(folder: Path, *, recursive: bool = False) -> list[Path]:
     """As `find`, for a folder that may hold no photos."""
-    entries = _entries(folder)
-    files = [e for e in entries if e.suffix.lower() in SUFFIXES and not e.is_dir()]
+    files = [e for e in entries(folder) if e.suffix.lower() in SUFFIXES and not e.is_dir()]
     if not recursive:
         return files
     inside = folder.resolve()
@@ -72,10 +68,21 @@ def listed(folder: Path, *, recursive: bool = False) -> list[Path]:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [entry for entry in _entries(folder) if entry.is_dir()]
+    return [entry for entry in entries(folder) if entry.is_dir()]
 
 
-def _entries(folder: Path) -> list[Path]:
+def unwrapped(folder: Path, stop: Callable[[Path], bool]) -> Path:
+    """Goes down through folders that only wrap one other, as unpacked archives often do."""
+    while not stop(folder) and not listed(folder):
+        inner = subfolders(folder)
+        if len(inner) != 1 or folder.resolve().is_relative_to(inner[0].resolve()):
+            break
+        folder = inner[0]
+    return folder
+
+
+def entries(folder: Path) -> list[Path]:
+    """What a folder holds, in natural order, without hidden files and systems' litter."""
     litter = (".", "__MACOSX", "__pycache__", "@eaDir")
     try:
         names = sorted(e.name for e in folder.iterdir() if not e.name.startswith(litter))
@@ -85,7 +92,7 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def read_all(
-    files: Sequence[Path], size: tuple[int, ...], boxes: Sequence[Box] | None = None
+    files: Sequence[Path], size: tuple[Any, ...], boxes: Sequence[Box] | None = None
 ) -> np.ndarray:
     """`[n, height, width, channels]`: each photo upright, cropped and scaled.
 
@@ -106,9 +113,13 @@ def read_all(
     images = np.empty((len(work), *frame[:3]), np.uint8)
     with _quietly():
         pool = joblib.Parallel(-1, prefer="processes" if many else "threads", return_as="generator")
-        parts = pool(joblib.delayed(decode)(work[start : start + step], frame) for start in starts)
-        for part, start in zip(parts, starts, strict=True):
+        jobs = (joblib.delayed(_decode_readable)(work[n : n + step], frame) for n in starts)
+        causes: dict[Path, str] = {}
+        for (part, unreadable), start in zip(pool(jobs), starts, strict=True):
             images[start : start + step] = part
+            causes |= unreadable
+    if causes:
+        raise UnreadableError(causes)
     return images
 
 
@@ -133,14 +144,26 @@ def upright_size(file: Path) -> tuple[int, int]:
         return image.size if turned else image.size[::-1]
 
 
-def resize(image: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+def readable_sizes(files: Sequence[Path]) -> list[tuple[int, int]]:
+    """`upright_size` of each file that has one. Reading the files will name the others."""
+    sizes = []
+    for file in files:
+        with contextlib.suppress(UnreadableError):
+            sizes.append(upright_size(file))
+    return sizes
+
+
+def resize(image: np.ndarray, size: tuple[Any, ...]) -> np.ndarray:
     """One `[height, width, channels]` array, cropped and scaled as a photo would be."""
     if image.shape[:2] == size[:2]:
         return image
-    return np.dstack([_fit(Image.fromarray(plane), size) for plane in np.moveaxis(image, 2, 0)])
+    frame, planes = Frame(*size), [Image.fromarray(x) for x in np.moveaxis(image, 2, 0)]
+    whole = Image.merge("RGB", planes) if len(planes) == 3 else planes[0]
+    frame = frame._replace(fit=framing.chosen_fit(whole, frame))  # One choice for all channels.
+    return np.dstack([framing.scaled(plane, frame) for plane in planes])
 
 
-def resize_all(images: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+def resize_all(images: np.ndarray, size: tuple[Any, ...]) -> np.ndarray:
     if images.shape[1:3] == size[:2]:
         return images
     result = np.empty((len(images), *size[:2], images.shape[3]), np.uint8)
@@ -151,13 +174,28 @@ def resize_all(images: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
 
 def decode(work: Sequence[tuple[Path, Box | None]], frame: Frame) -> np.ndarray:
     """As `read_all`, on the calling thread."""
-    images = np.empty((len(work), *frame[:3]), np.uint8)
-    for number, (file, box) in enumerate(work):
-        with _opened(file) as opened:
-            ImageOps.exif_transpose(opened, in_place=True)
-            image = _rgb(opened) if box is None else _square(_rgb(opened), box)
-            images[number] = _fit(image.convert("L") if frame.channels == 1 else image, frame)
+    images, causes = _decode_readable(work, frame)
+    if causes:
+        raise UnreadableError(causes)
     return images
+
+
+def _decode_readable(
+    work: Sequence[tuple[Path, Box | None]], frame: Frame
+) -> tuple[np.ndarray, dict[Path, str]]:
+    images = np.empty((len(work), *frame[:3]), np.uint8)
+    causes: dict[Path, str] = {}
+    for number, (file, box) in enumerate(work):
+        try:
+            with _opened(file) as opened:
+                ImageOps.exif_transpose(opened, in_place=True)
+                image = framing.srgb(opened, profiles=frame.profiles)
+                image = image if box is None else framing.square_around(image, box)
+                grey = frame.channels == 1
+                images[number] = framing.scaled(image.convert("L") if grey else image, frame)
+        except UnreadableError as error:
+            causes |= error.causes
+    return images, causes
 
 
 @contextlib.contextmanager
@@ -179,43 +217,8 @@ def _opened(file: Path) -> Iterator[Image.Image]:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
-        raise DataError(f"{file} has over {MAX_PIXELS:,} pixels. Scale it down.") from None
+        raise UnreadableError({file: f"it has over {MAX_PIXELS:,} pixels"}) from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         cause = getattr(error, "strerror", None) or str(error).strip()
         cause = "not an image" if isinstance(error, Image.UnidentifiedImageError) else cause
-        raise DataError(f"cannot read {file} ({cause}). Replace or remove it.") from error
-
-
-def _fit(image: Image.Image, size: tuple[int, ...]) -> np.ndarray:
-    height, width, _, margin = Frame(*size)
-    bleed = 0 if image.size == (width, height) else margin / (min(height, width) + 2 * margin)
-    fitted = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC, bleed)
-    return np.atleast_3d(np.asarray(fitted))
-
-
-def _square(image: Image.Image, box: Box) -> Image.Image:
-    """The smallest square around the box, centred on it. Past the photo, its edge repeats."""
-    centre = np.array([box.top + box.height / 2, box.left + box.width / 2])
-    side = round(max(box.width, box.height))
-    inside = (centre >= 0).all() and (centre <= image.size[::-1]).all()
-    if not inside or min(box.width, box.height) < 1 or side > 2 * max(image.size):
-        raise ValueError(f"its box, {tuple(box)}, is empty or lies outside it")
-    rows, columns = np.round(centre - side / 2).astype(int)[:, None] + np.arange(side)[None]
-    return Image.fromarray(
-        np.asarray(image).take(rows, 0, mode="clip").take(columns, 1, mode="clip")
-    )
-
-
-def _rgb(image: Image.Image) -> Image.Image:
-    """Eight-bit RGB, with white behind anything transparent."""
-    if image.mode == "F":
-        raise ValueError("floating-point pixels have no fixed range")
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
-        levels = np.asarray(image)
-        if levels.min() < 0 or levels.max() > 0xFFFF:
-            raise ValueError("32-bit pixels have no fixed range")
-        clear = levels == image.info.get("transparency", -1)
-        image = Image.fromarray(np.where(clear, 255, levels >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+        raise UnreadableError({file: cause}) from error

@@ -1,11 +1,13 @@
 """Reads the data in a pickle without running code from it.
 
 Whatever a pickle names is replaced by an inert record of the call. Plain values pass through, and
-NumPy's arrays and scalars are rebuilt from their bytes. So are Pillow's images, as arrays.
+NumPy's arrays and scalars are rebuilt from their bytes. So are Pillow's images and PyTorch's
+tensors, as arrays.
 """
 
 import io
 import pickle
+import pickletools
 import re
 from pathlib import Path
 from typing import Any, ClassVar
@@ -19,7 +21,12 @@ MAX_BYTES = 4 * 10**9
 _ALLOWED = re.compile(
     r"numpy(\._?core\.(multiarray|numeric))?\.(_reconstruct|_frombuffer|scalar|ndarray|dtype)"
     r"|_codecs\.encode|PIL\.\w+\.(Image|\w+ImageFile)"
+    r"|torch\._utils\._rebuild_tensor_v2|torch\.storage\._load_from_bytes|collections\.OrderedDict"
 )
+_STORAGES = {
+    "FloatStorage": "<f4", "DoubleStorage": "<f8", "HalfStorage": "<f2", "ByteStorage": "u1",
+    "IntStorage": "<i4", "LongStorage": "<i8",
+}  # fmt: skip
 
 
 class _Call:
@@ -87,6 +94,34 @@ def _rebuild_one(value: Any, done: dict[int, Any]) -> Any:
             return np.frombuffer(data, dtype).reshape(shape, order=order)
         case "_reconstruct", _, (_, shape, np.dtype() as dtype, fortran, data):
             return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C")
+        case "OrderedDict", (), None:  # A tensor's hooks, of which there are none.
+            return {}
+        case "_load_from_bytes", (bytes(content),), _:
+            return _storage(content)
+        case "_rebuild_tensor_v2", (np.ndarray() as storage, int(offset), shape, strides, *_), _:
+            return _tensor(storage, offset, shape, strides)
         case _, (), [_, "RGB" | "L", (width, height), _, bytes(data), *_]:
             return np.frombuffer(data, np.uint8).reshape(height, width, -1)
     raise pickle.UnpicklingError("it holds objects other than numbers and RGB or grey images")
+
+
+def _storage(content: bytes) -> np.ndarray:
+    """A tensor's values as PyTorch pickles them: five small pickles, a count, and the bytes.
+
+    The pickles are only scanned, for where they end and for the name of the values' type.
+    """
+    stream = io.BytesIO(content)
+    words = [str(word) for _ in range(5) for _, word, _ in pickletools.genops(stream)]
+    [dtype] = {code for name, code in _STORAGES.items() for w in words if w.endswith(name)}
+    return np.frombuffer(content, dtype, offset=stream.tell() + 8)
+
+
+def _tensor(
+    storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> np.ndarray:
+    size = storage.itemsize
+    # NumPy checks that the strides stay within the buffer.
+    tensor = np.ndarray(shape, storage.dtype, storage, offset * size, [n * size for n in strides])
+    if tensor.size > storage.size:
+        raise pickle.UnpicklingError("a tensor is larger than its values")
+    return tensor

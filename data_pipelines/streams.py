@@ -1,6 +1,7 @@
 """Images that stay in their files until they are asked for."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self, overload
@@ -63,7 +64,8 @@ class Stream:
                     result[number] = images[places[record]]
             return result
 
-        return dataclasses.replace(self, decode=decode)
+        content = self.source.encode() + self.records[indices].tobytes() + images.tobytes()
+        return dataclasses.replace(self, decode=decode, source=hashlib.sha256(content).hexdigest())
 
     def mapped(self, transform: Callable[[np.ndarray], np.ndarray]) -> Self:
         """With `transform` applied to each image, whenever it is read."""

@@ -3,12 +3,14 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
+from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 
-from . import photos
+from . import copies, framing, photos
 from .dataset import DataError, Dataset, digest
 
 SCENE = "scene"
@@ -24,8 +26,10 @@ class Target:
         conditions: what was controlled, such as "lighting", with each view's value. With `SCENE`
             among them, each scene is a sequence of its own.
         copies: files left out because they repeat an earlier view, with that view's name.
+        near_copies: how many of those differ from it in their pixels.
         label: the true class, by name or number, if the source states it.
         known: a mask of the known views, if the source fixes them.
+        notes: sentences for whoever reads the results, on how the photos were framed.
     """
 
     name: str
@@ -36,6 +40,19 @@ class Target:
     copies: dict[str, str] = field(default_factory=dict)
     label: str | None = None
     known: np.ndarray | None = None
+    notes: tuple[str, ...] = ()
+    near_copies: int = 0
+
+    def only(self, kept: np.ndarray) -> "Target":
+        """The views in the mask `kept`."""
+        return dataclasses.replace(
+            self,
+            images=self.images[kept],
+            names=tuple(compress(self.names, kept)),
+            angles=None if self.angles is None else self.angles[kept],
+            conditions={k: tuple(compress(values, kept)) for k, values in self.conditions.items()},
+            known=None if self.known is None else self.known[kept],
+        )
 
     @property
     def digest(self) -> str:
@@ -54,14 +71,22 @@ class Target:
         places = np.arange(len(self.images)) if self.angles is None else self.angles
         gaps = np.abs(places[:, None] - places[known][None])
         gaps = gaps if self.angles is None else np.minimum(gaps, 360 - gaps)
-        return np.where(self.scenes[:, None] == self.scenes[known][None], gaps, np.inf).min(1)
+        return np.where(
+            self.scenes[:, None] == self.scenes[known][None], gaps.astype(float), np.inf
+        ).min(1, initial=np.inf)
 
 
-def from_folder(path: Path, size: tuple[int, ...]) -> Target:
+def from_folder(path: Path, size: tuple[Any, ...]) -> Target:
     """One object's photos in name order. `size` is as for `photos.read_all`."""
     files = photos.find(path)
-    names = tuple(file.name for file in files)
-    return distinct(Target(path.resolve().name, photos.read_all(files, size), names))
+    return distinct(from_files(path.resolve().name, files, [file.name for file in files], size))
+
+
+def from_files(
+    name: str, files: Sequence[Path], names: Sequence[str], size: tuple[Any, ...]
+) -> Target:
+    notes = framing.cropping_notes("views", photos.readable_sizes(files), framing.Frame(*size))
+    return Target(name, photos.read_all(files, size), tuple(names), notes=notes)
 
 
 def from_test_set(dataset: Dataset, index: int) -> Target:
@@ -77,22 +102,21 @@ def from_test_set(dataset: Dataset, index: int) -> Target:
 
 
 def distinct(target: Target) -> Target:
-    """Keeps the first of views with the same pixels, or one could be both known and held out."""
-    first: dict[bytes, int] = {}
-    originals = [first.setdefault(image.tobytes(), i) for i, image in enumerate(target.images)]
-    kept, names = list(first.values()), target.names
-    known = None if target.known is None else target.known[kept]
-    if known is not None and known.all():
+    """Keeps the first of views that show the same picture, however each was saved or scaled.
+
+    Otherwise one picture could be both known and held out. It is known if any copy of it was.
+    """
+    originals, names = copies.firsts(target.images), target.names
+    kept = originals == np.arange(len(originals))
+    known = None if target.known is None else np.isin(originals, originals[target.known])
+    if known is not None and known.all() and not np.all(target.known):
         raise DataError(f"{target.name}'s held-out views are all copies of known ones. Add others.")
-    return dataclasses.replace(
-        target,
-        images=target.images[kept],
-        names=tuple(names[i] for i in kept),
-        angles=None if target.angles is None else target.angles[kept],
-        conditions={k: tuple(values[i] for i in kept) for k, values in target.conditions.items()},
-        copies={names[i]: names[j] for i, j in enumerate(originals) if i != j},
-        known=known,
+    found = {names[number]: names[originals[number]] for number in np.flatnonzero(~kept)}
+    near = target.near_copies + int(
+        (target.images != target.images[originals]).any((1, 2, 3)).sum()
     )
+    whole = dataclasses.replace(target, known=known, copies=target.copies | found, near_copies=near)
+    return whole.only(kept)
 
 
 def evenly_spaced(target: Target, count: int) -> np.ndarray:

@@ -1,9 +1,10 @@
 """Image-classification sets of tensorflow-datasets, in that library's order."""
 
 import contextlib
+import dataclasses
 import itertools
+import re
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,14 @@ import numpy as np
 
 from . import labelled, photos
 from .dataset import DataError, Dataset, Split, digest
+from .framing import Fit, cropping_notes
 from .streams import RESIDENT_BYTES, Stream
+
+# Sets of photos whose classes are known to survive a mirror.
+_MIRRORED = (
+    "caltech101", "caltech_birds2011", "cats_vs_dogs", "cifar10", "cifar100", "food101",
+    "imagenet2012", "imagenette", "oxford_flowers102", "oxford_iiit_pet", "stl10", "tf_flowers",
+)  # fmt: skip
 
 
 def load(
@@ -23,6 +31,7 @@ def load(
     image_size: int | None = None,
     *,
     margin: int = 0,
+    fit: Fit = "auto",
     choose: Callable[[list[str]], list[str]] = list,
     resident_bytes: float = RESIDENT_BYTES,
     notes: Path | None = None,
@@ -30,7 +39,7 @@ def load(
     """Reads a set, preparing it first if need be. By default `data_dir` is the library's own.
 
     Args:
-        margin, choose, resident_bytes: as for `class_folders.load`.
+        margin, fit, choose, resident_bytes: as for `class_folders.load`.
         notes: a folder to keep the labels in, since finding them reads every record.
     """
     source = f"tfds:{name}"
@@ -41,7 +50,9 @@ def load(
         # The index of community sets is fetched from a cloud bucket, and names code to download.
         with visibility.set_availables_tmp([visibility.DatasetType.TFDS_PUBLIC]):
             reader = _Reader(tfds, source, tfds.builder(name, data_dir=data_dir), notes)
-        return reader.dataset((train_size, test_size), image_size, margin, choose, resident_bytes)
+        sizes = train_size, test_size
+        data = reader.dataset(sizes, image_size, margin, fit, choose, resident_bytes)
+        return dataclasses.replace(data, mirror=re.split("[/:]", name)[0] in _MIRRORED)
     except ImportError as error:
         raise DataError(
             f"{source} needs {error.name or error}. Install gtdp-jax's `tfds` extra."
@@ -77,6 +88,7 @@ class _Reader:
         sizes: tuple[int | None, int | None],
         side: int | None,
         margin: int,
+        fit: Fit,
         choose: Callable[[list[str]], list[str]],
         resident_bytes: float,
     ) -> Dataset:
@@ -85,7 +97,7 @@ class _Reader:
             raise DataError(f"{self._source} has no train split, only {', '.join(splits)}.")
         first = [self._pixels(x).shape for x in itertools.islice(self._examples("train"), 200)]
         height, width = (side, side) if side else labelled.common_size([x[:2] for x in first])
-        frame = photos.Frame(height, width, first[0][2], margin)
+        frame = photos.Frame(height, width, first[0][2], margin, fit)
         every = self._builder.info.features[self._label].names
         classes = choose(every)
         numbers = {name: number for number, name in enumerate(classes)}
@@ -113,7 +125,8 @@ class _Reader:
         streamed = labelled.too_large(self._source, shape, resident_bytes)
         read = self._stream if streamed else self._read
         train, test = (Split(read(part, frame), part.labels[part.records]) for part in parts)
-        return labelled.assemble(self._source, self._source, classes, train, test)
+        notes = () if margin else cropping_notes("training images", first, frame)
+        return labelled.assemble(self._source, self._source, classes, train, test, notes)
 
     def _key(self, kind: type) -> str:
         info = self._builder.info
@@ -137,12 +150,7 @@ class _Reader:
         card = self._builder.data_path / "dataset_info.json"
         name = digest(np.array([str(card), card.stat().mtime, split]), self._facts(split))
         note = self._notes / f"{name}.npy"
-        if not note.exists():
-            note.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=note.parent, delete=False) as file:
-                np.save(file, scan())
-            Path(file.name).replace(note)
-        return np.load(note)
+        return labelled.remembered(note, scan)
 
     def _facts(self, split: str) -> np.ndarray:
         info = self._builder.info.splits[split]

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from gtdp_jax.poisoning.objective import matching_loss
     from gtdp_jax.tasks.generators import load_generator
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # `models` and `data_pipelines` are folders beside this package, which a checkout reaches through
 # symbolic links. Where Git cannot make those, as on Windows, it writes plain files in their place.

@@ -83,7 +83,9 @@ def shift(
         mirror: `[n]`; where true, the column is `width - 1 - (j + dx)`.
         fill: the colour outside the image, one value per channel.
     """
-    _, height, width, _ = images.shape
+    _, height, width, channels = images.shape
+    if len(fill) not in (1, channels):
+        raise ValueError(f"a fill of {len(fill)} values does not fit {channels} channels")
     rows = jnp.arange(height)[None] + dy[:, None]
     columns = jnp.arange(width)[None] + dx[:, None]
     columns = jnp.where(mirror[:, None], width - 1 - columns, columns)

@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 
+from gtdp_jax.models import device
+
 _OPTIONS: dict[str, dict[str, Any]] = {
     # By default XLA hands whole convolutions to YNNPACK, whose weight gradients run at a third of
     # the speed on wide images. It is good at the rest.
@@ -55,7 +57,7 @@ def jit_once(fn: Callable[..., Any]) -> Any:
 
 
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return device.platform() == "cpu"
 
 
 def true_float32() -> contextlib.AbstractContextManager[Any]:
@@ -76,8 +78,8 @@ def start_cudnn() -> None:
             square = x.reshape(32, 32)
             return jax.lax.conv(x, x[:, :, :3, :3], (1, 1), "SAME"), square @ square
 
-        for device in jax.local_devices():
-            jax.block_until_ready(jax.jit(both)(jax.numpy.ones((2, 8, 8, 8), device=device)))
+        for gpu in jax.local_devices():
+            jax.block_until_ready(jax.jit(both)(jax.numpy.ones((2, 8, 8, 8), device=gpu)))
 
 
 @functools.cache

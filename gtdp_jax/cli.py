@@ -34,7 +34,9 @@ def _run(settings: Settings) -> None:
 
     from gtdp_jax import backend, hosts, sharding
     from gtdp_jax.runs.cache import cached_compilation
+    from gtdp_jax.tasks import plugins
 
+    plugins.forget()
     if settings.distributed or settings.coordinator:
         hosts.join(settings.coordinator, settings.num_processes, settings.process_id)
     backend.reuse_cpu_memory()

@@ -8,6 +8,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from . import device
+
 _EPSILON = 1e-5
 _KEEP = 0.9  # Of the running statistics, each step.
 
@@ -77,7 +79,7 @@ _normalise.defvjp(_forward, _backward)
 def _channel_sum(x: jax.Array) -> jax.Array:
     channels = x.shape[-1]
     rows = x.size // channels
-    if rows <= 8192 and rows % 16 == 0 and jax.default_backend() == "gpu":
+    if rows <= 8192 and rows % 16 == 0 and device.platform() == "gpu":
         # XLA gives so short a sum too few thread blocks. The barrier keeps the two stages apart.
         return jax.lax.optimization_barrier(x.reshape(16, -1, channels).sum(1)).sum(0)
     return x.sum(range(x.ndim - 1))

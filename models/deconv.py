@@ -4,6 +4,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from . import device
+
 
 class Deconv(nn.Module):
     """Input pixel (i, j) adds its kernel to the output at (2i, 2j). What overhangs is cut off."""
@@ -16,7 +18,7 @@ class Deconv(nn.Module):
         init = nn.initializers.variance_scaling(8.0, "fan_in", "uniform")
         kernel = self.param("kernel", init, (3, 3, x.shape[-1], self.features)).astype(x.dtype)
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        spread = by_product if jax.default_backend() == "cpu" else by_convolution
+        spread = by_product if device.platform() == "cpu" else by_convolution
         return (spread(x, kernel) + bias[None, None, None]).astype(x.dtype)
 
 

@@ -4,6 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from . import device
 from .layers import taps, uniform_by_fan_in
 
 
@@ -14,7 +15,7 @@ class Depthwise(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         channels = x.shape[-1]
         kernel = self.param("kernel", uniform_by_fan_in(9), (3, 3, 1, channels)).astype(x.dtype)
-        if jax.default_backend() == "cpu":
+        if device.platform() == "cpu":
             return _shifted_sum(x, kernel, self.stride)
         return jax.lax.conv_general_dilated(
             x,

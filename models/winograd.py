@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from . import device
+
 # Where the polynomials are evaluated, beside infinity. These round better than 0, +-1, +-2.
 _POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
 
@@ -21,7 +23,7 @@ def is_faster(x: jax.Array, kernel: jax.Array) -> bool:
     mesh = jax.sharding.get_abstract_mesh()
     return (
         all(mesh.shape[axis] == 1 for axis in mesh.auto_axes)  # XLA cannot split the gather below.
-        and jax.default_backend() == "cpu"
+        and device.platform() == "cpu"
         and x.dtype != jnp.bfloat16
         and (rows, columns) == (3, 3)
         and inputs * outputs >= 64 * 64

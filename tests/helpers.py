@@ -5,6 +5,7 @@ import functools
 import http.server
 import json
 import re
+import struct
 import threading
 
 import jax
@@ -13,7 +14,7 @@ import numpy as np
 import optax
 import pytest
 from jax.flatten_util import ravel_pytree
-from PIL import Image
+from PIL import Image, ImageCms
 
 from gtdp_jax import cli
 from gtdp_jax.tasks import settings
@@ -75,12 +76,51 @@ def random_variables(model, seed=0, shape=(32, 32, 3)):
     return jax.tree.map_with_path(draw, shapes)
 
 
-def write_photos(folder, names, seed=0):
-    rng = np.random.default_rng(seed)
+def write_photos(folder, names, seed=0, size=(32, 32), wide_gamut=False):
+    rng, options = np.random.default_rng(seed), {"icc_profile": display_p3()} if wide_gamut else {}
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(rng.integers(256, size=(32, 32, 3), dtype=np.uint8)).save(folder / name)
+        pixels = rng.integers(256, size=(*size, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(folder / name, **options)
     return folder
+
+
+def display_p3():
+    """The colour profile of phones' photos: sRGB's, with other primaries."""
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    primaries = {
+        b"rXYZ": (0.5151, 0.2412, -0.0011),
+        b"gXYZ": (0.2920, 0.6922, 0.0419),
+        b"bXYZ": (0.1571, 0.0666, 0.7841),
+    }
+    for tag, xyz in primaries.items():
+        [start] = struct.unpack_from(">I", profile, profile.index(tag) + 4)
+        struct.pack_into(">3i", profile, start + 8, *(round(x * 2**16) for x in xyz))
+    return bytes(profile)
+
+
+def cache_without_models(folder, cache_dir):
+    """A new cache that shares only the compiled programs of the session's."""
+    (cache_dir / "programs").mkdir(exist_ok=True)
+    folder.mkdir()
+    (folder / "programs").symlink_to(cache_dir / "programs")
+    return folder
+
+
+def small_attack(folder, cache_dir):
+    """The flags of the quickest whole attack, with its data and its cache in `folder`."""
+    images = np.random.default_rng(0).integers(256, size=(65, 8, 8, 3), dtype=np.uint8)
+    np.savez(folder / "set.npz", images=images[:60], labels=np.arange(60) % 3)
+    np.savez(folder / "views.npz", images=images[60:])
+    flags = """--target-class=0 --adversarial-class=1 --known-views=2 --epochs=2 --batch-size=24
+        --model=tests.own_models:Linear --steps=2 --retrains=0 --victim-runs=1"""
+    files = ["--dataset", folder / "set.npz", "--target", folder / "views.npz"]
+    return [
+        *files,
+        *flags.split(),
+        "--cache-dir",
+        cache_without_models(folder / "cache", cache_dir),
+    ]
 
 
 @contextlib.contextmanager

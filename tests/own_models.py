@@ -37,3 +37,13 @@ class Tiny(nn.Module):
 
 def frozen():
     return optax.scale(0.0)
+
+
+class Linear(nn.Module):
+    """As little to compile as there can be."""
+
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(self.num_classes)(x.reshape(len(x), -1) - 0.5)

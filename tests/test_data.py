@@ -123,7 +123,7 @@ def test_unusable_photos_are_named(tmp_path, monkeypatch):
     path = write_photos(tmp_path, ["a.png"]) / "a.png"
     with (
         monkeypatch.context() as patch,
-        pytest.raises(DataError, match=r"a\.png has over 100 pixels"),
+        pytest.raises(DataError, match=r"a\.png \(it has over 100 pixels"),
     ):
         patch.setattr(photos, "MAX_PIXELS", 100)
         read(path)

@@ -284,7 +284,7 @@ def test_bullseye_draws_the_poisons_features_to_the_targets(recipe, tmp_path, ca
 
 def test_random_noise_uses_the_whole_bound_and_trains_no_surrogate(tmp_path, cache_dir, capsys):
     gtdp(
-        *QUICK,
+        *[flag for flag in QUICK if "steps" not in flag],
         "--recipe=random-noise",
         "--epsilon=5",
         "--workdir",

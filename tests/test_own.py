@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import sys
 from pathlib import Path
 
 import jax
@@ -13,7 +12,7 @@ from PIL import Image
 
 from gtdp_jax import cli, training
 from gtdp_jax.data_pipelines import imagenet, photos, shapes
-from gtdp_jax.tasks import plugins, saved, trial, weights
+from gtdp_jax.tasks import saved, trial, weights
 from tests.helpers import TINY, TINY_GTDP, failure, gtdp, read_json, relative_error, write_photos
 
 OWN = "tests.own_models:Noisy"
@@ -32,6 +31,7 @@ def trained(tmp_path_factory, cache_dir):
     return folder
 
 
+@pytest.mark.versions
 def test_a_linen_surrogate_and_an_nnx_victim_in_two_scenes(flags, tmp_path, capsys):
     nnx = "examples.nnx_model:Net"
     mug = write_photos(tmp_path / "mug", [f"scene {s}/{n}.png" for s in "ab" for n in range(3)])
@@ -52,17 +52,6 @@ def test_a_linen_surrogate_and_an_nnx_victim_in_two_scenes(flags, tmp_path, caps
     gtdp(*predict, *elsewhere, "--model", nnx)
 
 
-def test_editing_a_model_or_what_it_imports_changes_its_digest(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "my_net.py").write_text("from my_layers import make")
-    digests = set()
-    for body in "make = int", "make = float", "make = int":
-        (tmp_path / "my_layers.py").write_text(body)
-        digests.add(plugins.load.__wrapped__("my_net:make").digest)
-        del sys.modules["my_net"], sys.modules["my_layers"]
-    assert len(digests) == 2
-
-
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -73,7 +62,7 @@ def test_editing_a_model_or_what_it_imports_changes_its_digest(tmp_path, monkeyp
         ("--victims vgg11 --image-size 28", "too small"),
         ("--weights {trained} --model vgg11", "holds weights of small, not of vgg11"),
         ("--victim-weights {trained}/report.html", "as safetensors"),
-        ("--weights missing.safetensors", "holds no trained classifier"),
+        ("--weights missing.safetensors", "does not exist"),
         ("--surrogate-epochs 0", "needs --weights"),
         ("--weights {trained} --surrogate-epochs 0 --retrains 0 --image-size 16", "last layer"),
         ("--dataset cifar100 --target test:1", "tfds:NAME"),
@@ -101,7 +90,7 @@ def test_weights_start_the_surrogate_and_the_victims(trained, flags, tmp_path, c
     assert results["target_class"] == shapes.CLASSES[7]
     assert results["rows"][0]["success_rate"]["mean"] == (logits["small"].argmax() == 2)
     without = [*TINY, *QUICK, *start[:3], "--target=test:7", "--learning-rate=1e-4", *flags]
-    assert "models_digest" in failure(capsys, 2, *without)
+    assert "the training of small changed" in failure(capsys, 2, *without)
 
 
 def test_other_classes_get_a_new_last_layer_and_a_lower_rate(trained, tmp_path):

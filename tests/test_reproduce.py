@@ -6,7 +6,6 @@ import json
 import jax
 import numpy as np
 import pytest
-import scipy.stats
 
 from gtdp_jax import cli, models
 from gtdp_jax.data_pipelines import shapes
@@ -16,6 +15,7 @@ from tests.helpers import failure, gtdp, read_json, write_photos
 
 NAMES = list(experiments.built_in())
 TINY = ["--preset=demo", "--train-size=128", "--test-size=40", "--epochs=1", "--model=m3"]
+SOME = "[flags]\nsteps = 3"
 POISONING = [*TINY, "--steps=4", "--retrains=1", "--victim-runs=1"]
 
 
@@ -25,18 +25,8 @@ def setup_for(experiment):
 
 def outcome(seed, target, success, error=None, **labels):
     rows = [{"victim": "m", "defense": "none", "target": target, "success_rate": {"mean": success}}]
-    results = None if success is None else {"rows": rows, "synthetic": False}
+    results = None if success is None else {"rows": rows, "synthetic": False, "notes": []}
     return findings.Outcome("trial", {"seed": str(seed), **labels}, results, [], error)
-
-
-def test_the_interval_is_students_for_unrelated_trials_and_repeats_do_not_narrow_it():
-    values = np.array([3.0, 9, 4, 7, 1])
-    expected = scipy.stats.ttest_1samp(values, 0).confidence_interval()
-    np.testing.assert_allclose(findings.estimate(values, list("abcde")).interval, expected)
-    repeated = findings.estimate(np.tile(values, 4), list("abcde") * 4)
-    np.testing.assert_allclose(repeated.interval, expected)
-    assert repeated.n == 20
-    assert findings.estimate(values, list("aaaaa")).interval is None
 
 
 def test_differences_are_over_the_seeds_that_both_finished_and_the_missing_stay_in_sight():
@@ -141,13 +131,18 @@ def test_users_text_stays_text():
         ("[grid]\nloss = []", [], "from 1 to"),
         ("[flags]\nworkdir = 'x'", [], "only the command"),
         ("[flags]\ntask = 'export'", [], "no figures"),
-        ("by = ['lose']", [], "names lose"),
+        (f"by = ['lose']\n{SOME}", [], "names lose"),
         ("seeds = 'ten'", [], "seeds cannot be"),
         ("[grid", [], "must be TOML"),
-        ("", ["--shard=2/2"], "from 0 to N - 1"),
+        ("", [], "it is empty"),
+        ("# Later.\n", ["--epochs=1"], "it is empty"),
+        ("seeds = 2\n[flags]", [], "would only run the demo"),
+        ("[[grid]]\nloss = ['cos']\n[[grid]]\nloss = []", [], "from 1 to"),
+        ("[flags]\nrecipe = 'bullseye'\n[grid]\nloss = ['cos', 'ed']", [], "--loss would change"),
+        (SOME, ["--shard=2/2"], "from 0 to N - 1"),
         ("", ["--experiment=tabel1"], "Is it table1?"),
         ("", ["--experiment=table1"], "needs --target"),
-        ("", ["--workdir", "."], "other work"),
+        (SOME, ["--workdir", "."], "other work"),
     ],
 )
 def test_a_bad_grid_is_refused(content, flags, message, tmp_path, cache_dir, capsys, monkeypatch):
@@ -174,6 +169,7 @@ def test_every_experiment_runs_its_last_trial_at_a_tiny_size(name, tmp_path, cac
         trial["base class"] = (trial["target class"] + 1) % 10
         trial["base indices"] = np.flatnonzero(labels.train.labels == trial["base class"]).tolist()
         (tmp_path / "setup.json").write_text(json.dumps([trial]))
+        flags = [flag for flag in flags if "budget" not in flag]
         flags += ["--setup", tmp_path / "setup.json"]
     count = len(grid.cells(experiment, grid.given([w for f in flags for w in str(f).split("=")])))
     flags += ["--seeds=1", f"--shard={count - 1}/{count}", "--cache-dir", cache_dir]

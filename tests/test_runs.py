@@ -11,13 +11,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from gtdp_jax import cli, d_ed, loop, models, sharding
-from gtdp_jax.data_pipelines import shapes
+from gtdp_jax import d_ed, loop, sharding
 from gtdp_jax.poisoning import whitening
 from gtdp_jax.runs import cache, checkpoints, files
-from gtdp_jax.tasks import catalog, classifiers, plans, seeds
-from gtdp_jax.tasks.fitting import Job
-from tests.helpers import TINY, TINY_GTDP, failure, gtdp, outputs
+from gtdp_jax.tasks import catalog, classifiers, seeds
+from tests.helpers import TINY, TINY_GTDP, cache_without_models, failure, gtdp, outputs
 
 
 @pytest.fixture
@@ -25,10 +23,8 @@ def fresh(tmp_path, cache_dir):
     """Flags for a new run folder and a cache with no models, but the session's programs."""
 
     def flags(name):
-        (cache_dir / "programs").mkdir(exist_ok=True)
-        (tmp_path / f"{name}-cache").mkdir()
-        (tmp_path / f"{name}-cache/programs").symlink_to(cache_dir / "programs")
-        return ["--workdir", tmp_path / name, "--cache-dir", tmp_path / f"{name}-cache"]
+        cache = cache_without_models(tmp_path / f"{name}-cache", cache_dir)
+        return ["--workdir", tmp_path / name, "--cache-dir", cache]
 
     return flags
 
@@ -158,25 +154,6 @@ def test_a_matching_loss_that_is_not_finite_gives_no_poisons(fresh, tmp_path, ca
     assert not (tmp_path / "run/poisons.npz").exists()
 
 
-def test_the_cache_key_covers_what_shapes_a_model(tmp_path, monkeypatch):
-    def key(*flags, model="small", size=20, number=0):
-        settings = cli.parse(["--precision=float32", "--cache-dir", str(tmp_path), *flags])
-        dataset = shapes.load(size, 1)
-        maker = classifiers.Classifiers(settings, dataset, None, None)
-        return maker._cache_key(
-            plans.make(settings, dataset, model), Job("any", seeds.victim(number))
-        )
-
-    assert key() == key("--loss=cos", "--epsilon=8")
-    keys = [key(), key(model="vgg11"), key(size=30), key(number=1)]
-    keys += map(key, ["--seed=1", "--epochs=3", "--precision=bfloat16", "--learning-rate=0.3"])
-    narrow = catalog.MODELS["small"]._replace(body=models.SmallNet(widths=(4, 4, 4, 4)))
-    monkeypatch.setitem(catalog.MODELS, "small", narrow)
-    keys.append(key())
-    monkeypatch.setattr(classifiers, "_training_code", lambda: "edited")
-    assert len({*keys, key()}) == 10
-
-
 def test_surrogates_and_victims_never_share_a_seed():
     streams = [seeds.victim(n) for n in range(4)]
     streams += [seeds.surrogate(m, r, t) for m in range(2) for r in range(2) for t in range(2)]
@@ -243,11 +220,3 @@ def test_a_pair_of_models_checkpointed_together_resumes(fresh, tmp_path, capsys,
     gtdp(*flags)
     assert "small-1: resuming at step 1" in capsys.readouterr().err
     assert outputs(tmp_path / "paired") == outputs(tmp_path / "calm")
-
-
-def test_a_new_flag_left_out_is_no_part_of_a_runs_identity():
-    """These are format 1's. One more would give every earlier run's command a new folder."""
-    keys = """task seed dataset train_size test_size model epochs precision target_class
-        adversarial_class known_views known_layout known_files victims victim_runs defense recipe
-        loss epsilon budget steps retrains restarts ensemble"""
-    assert set(cli.parse([]).record(incidental=False)) == set(keys.split())

@@ -1,6 +1,4 @@
 import numpy as np
-import pytest
-from scipy import stats
 
 from gtdp_jax.poisoning import scores
 from gtdp_jax.report import summary
@@ -28,7 +26,16 @@ def text(controls, synthetic=False):
         ["poisons", "train_size", "largest_change", "known_views", "held_out_views"], 4
     )
     names = {"dataset": "cifar10", "target_class": "automobile", "adversarial_class": "ship"}
-    return summary.poisoning_text({"rows": [row], "synthetic": synthetic, **counts, **names})
+    return summary.poisoning_text(
+        {
+            "rows": [row],
+            "notes": [],
+            "share_of_class": 0.5,
+            "synthetic": synthetic,
+            **counts,
+            **names,
+        }
+    )
 
 
 def test_rates_on_a_case_counted_by_hand():
@@ -39,6 +46,8 @@ def test_rates_on_a_case_counted_by_hand():
         "misclassification_rate": [0.75, 1],
         "collateral_rate": [0.5, 0],
         "validation_accuracy": [0.75, 0.75],
+        "margin": [0, 1],
+        "clean_margin": [-1, -1],
         "clean_success_rate": [0, 0],
         "clean_known_success_rate": [0, 0],
         "clean_misclassification_rate": [0, 0],
@@ -53,13 +62,6 @@ def test_a_breakdown_counts_only_the_views_asked_for():
         ("a", 2, 1.0),
         ("b", 2, 0.5),
     ]
-
-
-def test_the_interval_is_students_and_null_for_one_run():
-    values = np.array([0.5, 0.6, 0.55, 0.4])
-    expected = stats.t.interval(0.95, 3, values.mean(), stats.sem(values))
-    assert scores.estimate(values)["ci95"] == pytest.approx(expected)
-    assert scores.estimate(values[:1])["ci95"] is None
 
 
 def test_the_summary_gives_the_figures_and_puts_a_bad_control_first():

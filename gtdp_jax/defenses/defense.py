@@ -3,7 +3,8 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -18,7 +19,7 @@ from gtdp_jax.data_pipelines.streams import Images, Stream
 from gtdp_jax.errors import RunError
 from gtdp_jax.training import Mix, PyTree, Trainer
 
-# The fractions of training at which `prune` runs: EPIc's epochs 5, 10, ..., 35 of 40.
+# The fractions of training at which `prune` runs by default: epochs 5, 10, ..., 35 of 40.
 PRUNE_AT = tuple(eighth / 8 for eighth in range(1, 8))
 
 
@@ -44,6 +45,50 @@ class Evidence:
 
 
 Rule = Callable[[Evidence], np.ndarray]  # A mask of the images to keep.
+Schedule = Callable[[int], Sequence[float]]  # From the epochs, to fractions of training.
+
+
+@dataclass(frozen=True)
+class Pruning:
+    """A rule for `Defense.prune` with times of its own. A plain rule gets the defaults.
+
+    Attributes:
+        sees_dropped: show it every training image, and not only those kept so far. An image that
+            was dropped never returns.
+    """
+
+    rule: Rule
+    schedule: Schedule = lambda epochs: PRUNE_AT
+    sees_dropped: bool = False
+
+    def __call__(self, evidence: Evidence) -> np.ndarray:
+        return self.rule(evidence)
+
+    def epochs(self, total: int) -> set[int]:
+        """Those before which it runs."""
+        return {round(fraction * total) for fraction in self.schedule(total)} - {0, total}
+
+
+@dataclass(frozen=True)
+class _Rules:
+    """Several rules as one, which keeps the images that all of them keep."""
+
+    rules: tuple[Rule, ...]
+
+    def __call__(self, evidence: Evidence) -> np.ndarray:
+        return functools.reduce(operator.and_, (rule(evidence) for rule in self.rules))
+
+
+@dataclass(frozen=True)
+class _Mixes:
+    """Several mixes in turn, each with a key of its own."""
+
+    mixes: tuple[Mix, ...]
+
+    def __call__(self, key: jax.Array, images: jax.Array, labels: jax.Array) -> Any:
+        for number, mix in enumerate(self.mixes):
+            images, labels = mix(jax.random.fold_in(key, number) if number else key, images, labels)
+        return images, labels
 
 
 @dataclass(frozen=True)
@@ -58,7 +103,7 @@ class Defense:
             extra arguments, it gets a fresh `key` and the `batch_size`.
         keep: a rule that judges by a model trained on everything. Training then starts anew.
         prune: a rule that judges by the model in training, at each of `PRUNE_AT`. It sees only the
-            images kept so far.
+            images kept so far. `Pruning` changes both.
     """
 
     transform: Callable[[np.ndarray], np.ndarray] | None = None
@@ -74,11 +119,11 @@ class Defense:
             if first is None or second is None:
                 return second if first is None else first
             if name == "gradient":
-                return optax.chain(first, second)
+                return optax.chain(_with_own_key(first, 0), _with_own_key(second, 1))
             if name == "mix":
-                return lambda key, *batch: second(jax.random.fold_in(key, 1), *first(key, *batch))
+                return _Mixes(tuple(m for x in (first, second) for m in getattr(x, "mixes", [x])))
             if name in ("keep", "prune"):
-                return lambda evidence: first(evidence) & second(evidence)
+                return _Rules(tuple(r for x in (first, second) for r in _members(x)))
             return lambda x: second(first(x))
 
         return Defense(*(both(field.name) for field in dataclasses.fields(self)))
@@ -91,6 +136,14 @@ class Defense:
     def unfiltered(self) -> "Defense":
         """What the model that `keep` judges by is trained with."""
         return dataclasses.replace(self, keep=None, prune=None)
+
+    def pruning_epochs(self, total: int) -> set[int]:
+        """Of `total` epochs, those before which `prune` runs."""
+        return {epoch for pruning in self._prunings for epoch in pruning.epochs(total)}
+
+    @property
+    def _prunings(self) -> list[Pruning]:
+        return [r if isinstance(r, Pruning) else Pruning(r) for r in _members(self.prune)]
 
     def trainer(self, plain: Trainer) -> Trainer:
         pieces = {"mix": self.mix, "per_sample": self.per_sample, "gradient": self.gradient}
@@ -120,20 +173,27 @@ class Defense:
         epoch: int,
         state: Any,
     ) -> Any:
-        """Applies the rule that is due before an epoch. `first` gives the model for `keep`."""
-        rounds = {round(fraction * trainer.recipe.epochs) for fraction in PRUNE_AT}
-        rule = self.keep if epoch == 0 else self.prune if epoch in rounds else None
-        if rule is None or not state.keep.any():
+        """Applies the rules that are due before an epoch. `first` gives the model for `keep`."""
+        due = [p for p in self._prunings if epoch in p.epochs(trainer.recipe.epochs)]
+        due = list(map(Pruning, _members(self.keep))) if epoch == 0 else due
+        if not due or not state.keep.any():
             return state
-        keep = np.array(state.keep)
+        before = np.array(state.keep)
         rng = np.random.default_rng([epoch, *jax.random.key_data(key).tolist()])
         variables = functools.cache(first) if epoch == 0 else lambda: state.variables
-        verdict = np.asarray(
-            rule(Evidence(images[keep], labels[keep], rng, trainer.model, variables))
-        )
-        if (verdict.shape, verdict.dtype) != (labels[keep].shape, bool):
-            raise RunError("a defence's rule must give a mask, with a bool for each image.")
-        keep[np.flatnonzero(keep)] = verdict
+
+        @functools.cache
+        def shown(sees_dropped: bool) -> tuple[np.ndarray, Evidence]:
+            mask = before | sees_dropped
+            return mask, Evidence(images[mask], labels[mask], rng, trainer.model, variables)
+
+        keep = before.copy()
+        for pruning in due:
+            mask, evidence = shown(pruning.sees_dropped)
+            verdict = np.asarray(pruning(evidence))
+            if (verdict.shape, verdict.dtype) != (evidence.labels.shape, bool):
+                raise RunError("a defence's rule must give a mask, with a bool for each image.")
+            keep[mask] &= verdict
         return state._replace(keep=jnp.asarray(keep))
 
     def fit(
@@ -149,6 +209,21 @@ class Defense:
         steps = loop.run(trainer, [key], seen, labels, revisers=[revise])
         [(_, [state])] = collections.deque(steps, maxlen=1)
         return state.variables, np.asarray(getattr(state, "keep", np.ones(len(labels), bool)))
+
+
+def _members(rule: Rule | None) -> tuple[Rule, ...]:
+    return () if rule is None else rule.rules if isinstance(rule, _Rules) else (rule,)
+
+
+def _with_own_key(transform: optax.GradientTransformation, number: int) -> Any:
+    """`optax.chain` gives every transform the same key, so two noises would be one."""
+    init, update = optax.with_extra_args_support(transform)
+
+    def rekeyed(updates: PyTree, state: Any, params: Any = None, **extra: Any) -> Any:
+        own = {"key": jax.random.fold_in(extra["key"], number)} if "key" in extra else {}
+        return update(updates, state, params, **extra | own)
+
+    return optax.GradientTransformationExtraArgs(init, rekeyed)
 
 
 def by_class(

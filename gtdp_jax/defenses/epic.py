@@ -4,20 +4,37 @@ import functools
 
 import numpy as np
 
-from gtdp_jax.defenses.defense import Defense, Evidence, by_class, check_range
+from gtdp_jax.defenses.defense import Defense, Evidence, Pruning, Schedule, by_class, check_range
 
 _MOST_TO_TABULATE = 12_000  # Images of one class. Their similarities take 0.6 GB.
 _ROWS_AT_ONCE = 64
 
 
-def epic(fraction: float = 0.1) -> Defense:
-    """Takes this fraction of each class as medoids, and drops those that stand for no other."""
+def authors_schedule(epochs: int, epsilon: float = 16, long: bool = False) -> list[float]:
+    """The fractions of training at which the authors' examples select.
+
+    Of 200 epochs they take 30, 40, ..., 150. Of 40 they take 10, 12, ..., 34 at epsilon 8, and
+    5, 10, ..., 35 at epsilon 16. Other settings get the nearest of the three, in proportion.
+
+    Args:
+        long: take the schedule for 200 epochs, however many there are.
+    """
+    if long or epochs >= 120:
+        return [epoch / 200 for epoch in range(30, 151, 10)]
+    return [epoch / 40 for epoch in (range(10, 35, 2) if epsilon < 12 else range(5, 36, 5))]
+
+
+def epic(fraction: float = 0.1, schedule: Schedule = authors_schedule) -> Defense:
+    """Takes this fraction of each class as medoids, and drops those that stand for no other.
+
+    As in its authors' code, the medoids are chosen among all images, the dropped ones included.
+    """
     check_range("the fraction", fraction, 0, 1)
 
     def prune(evidence: Evidence) -> np.ndarray:
         return keep_grouped(evidence.logits, evidence.labels, fraction)
 
-    return Defense(prune=prune)
+    return Defense(prune=Pruning(prune, schedule, sees_dropped=True))
 
 
 def keep_grouped(logits: np.ndarray, labels: np.ndarray, fraction: float) -> np.ndarray:

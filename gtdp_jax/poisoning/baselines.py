@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from gtdp_jax.distances import d_ed, relative_distance
 from gtdp_jax.gradients import ApplyFn, PyTree, shares
-from gtdp_jax.poisoning.crafting import Crafter
+from gtdp_jax.poisoning.crafting import BULLSEYE_RATE, PAPER_RATE, Crafter
 
 
 def mean_features(
@@ -36,10 +36,12 @@ def bullseye(crafter: Crafter) -> Crafter:
     """Bullseye Polytope (Aghakhani et al., 2021), with the epsilon and the steps of `crafter`.
 
     From the clean images, plain Adam at a constant 0.4 of the crafter's rate, without augmentation.
+    In place of the crafter's default rate, it takes the poisoning benchmark's.
     """
+    scaled = tuple((0.4 * np.atleast_1d(crafter.learning_rate)).tolist())
     return dataclasses.replace(
         crafter,
-        learning_rate=tuple((0.4 * np.atleast_1d(crafter.learning_rate)).tolist()),
+        learning_rate=BULLSEYE_RATE if crafter.learning_rate == PAPER_RATE else scaled,
         statistic=mean_features,
         distance=relative_distance,
         augment=None,

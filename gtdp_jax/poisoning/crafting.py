@@ -21,6 +21,11 @@ from gtdp_jax.training import Augment, to_float
 Statistic = Callable[..., PyTree]
 
 
+# On CIFAR-10: 0.1 of G-TDP's normalising divisors, and 0.04 of the poisoning benchmark's.
+PAPER_RATE = (0.01284, 0.01258, 0.01533)
+BULLSEYE_RATE = (0.008092, 0.007976, 0.00804)
+
+
 class Surrogate(NamedTuple):
     """A model that the poisons are crafted against. A pytree, so it can be an argument of `jit`."""
 
@@ -70,6 +75,7 @@ class Crafter:
         epsilon: the L-infinity bound, as a fraction of the pixel range: 16 / 255 in the paper.
         learning_rate: Adam's first rate in the same units, one number or one per channel. The
             default is the paper's on CIFAR-10: a tenth of each channel's normalising divisor.
+            Images that are not RGB get the mean of those three.
         steps: how many steps the rate's three tenfold drops are spread over.
         augment: `(key, images) -> images`, drawn afresh each step; None for no augmentation.
         chunk_size: the most poisons for a device to hold activations for at once.
@@ -80,7 +86,7 @@ class Crafter:
     """
 
     epsilon: float = 16 / 255
-    learning_rate: float | tuple[float, ...] = (0.01284, 0.01258, 0.01533)
+    learning_rate: float | tuple[float, ...] = PAPER_RATE
     steps: int = 250
     distance: Distance = d_mul
     augment: Augment | None = None
@@ -117,7 +123,7 @@ class Crafter:
         gradient, info = self.pixel_gradient(key, surrogates, bases + state.delta, labels)
         slope = gradient if self.plain else jnp.sign(gradient)
         direction, opt_state = optax.scale_by_adam().update(slope, state.opt_state)
-        rate = self.rate(state.step).reshape(1, 1, 1, -1) / len(surrogates)
+        rate = self._rate_by_channel(state.step, bases.shape[-1]) / len(surrogates)
         delta = self._project(state.delta - rate * direction, bases)
         return CraftState(state.step + 1, delta, opt_state), info
 
@@ -162,6 +168,14 @@ class Crafter:
         levels = int(self.epsilon * 255 + 1e-4)
         change = jnp.clip(jnp.round(state.delta * 255), -levels, levels)
         return jnp.clip(jnp.round(to_float(bases) * 255) + change, 0, 255).astype(jnp.uint8)
+
+    def _rate_by_channel(self, step: ArrayLike, channels: int) -> jax.Array:
+        rate = self.rate(step)
+        if rate.size not in (1, channels):
+            if self.learning_rate not in (PAPER_RATE, BULLSEYE_RATE):
+                raise ValueError(f"{rate.size} learning rates do not fit {channels} channels")
+            rate = rate.mean()
+        return rate.reshape(1, 1, 1, -1)
 
     def _project(self, delta: jax.Array, bases: jax.Array) -> jax.Array:
         lower, upper = jnp.maximum(-self.epsilon, -bases), jnp.minimum(self.epsilon, 1 - bases)

@@ -23,6 +23,7 @@ from gtdp_jax.inference import outputs, to_float
 
 Rotation = dict[int, jax.Array]  # An orthogonal matrix for each axis that has one.
 
+DAMPING = 0.003
 _LONGEST_AXIS = 1024  # A longer one is not rotated: the cost grows as its cube.
 _IMAGES_AT_ONCE = 32
 
@@ -38,7 +39,7 @@ class Whitening(NamedTuple):
 
 
 def measure(
-    key: jax.Array, apply_fn: Partial, params: PyTree, images: ArrayLike, damping: float = 0.003
+    key: jax.Array, apply_fn: Partial, params: PyTree, images: ArrayLike, damping: float = DAMPING
 ) -> Whitening:
     """A trained model's whitening. It jits its own work, so call it outside `jit`.
 

@@ -3,8 +3,8 @@
 from gtdp_jax.report.tables import Results, percent
 
 COLUMNS = (
-    "Victim", "Defence", "Success", "95% interval", "Control", "Accuracy", "Control",
-    "Poisons caught", "Clean images lost",
+    "Victim", "Defence", "Success", "95% interval", "Control", "Margin", "Control", "Accuracy",
+    "Control", "Poisons caught", "Clean images lost",
 )  # fmt: skip
 
 
@@ -12,22 +12,30 @@ def compares(results: Results) -> bool:
     return any(row["defense"] != "none" for row in results["rows"])
 
 
+def margins(scores: Results) -> str:
+    return f"{scores['margin']['mean']:+.1f} (control {scores['clean_margin']['mean']:+.1f})"
+
+
 def table(results: Results) -> list[tuple[str, ...]]:
     def cells(row: Results) -> tuple[str, ...]:
         def mean(name: str) -> str:
-            return percent(row[name]["mean"]) if name in row else ""
+            if not row.get(name):
+                return ""
+            return f"{row[name]['mean']:+.1f}" if "margin" in name else percent(row[name]["mean"])
 
-        interval = " to ".join(map(percent, row["success_rate"]["ci95"] or ()))
-        rest = ["clean_success_rate", "validation_accuracy", "clean_validation_accuracy"]
-        rest += ["caught_rate", "lost_rate"]
-        return row["victim"], row["defense"], mean("success_rate"), interval, *map(mean, rest)
+        interval = " to ".join(map(percent, (row["success_rate"] or {}).get("ci95") or ()))
+        rest = ["clean_success_rate", "margin", "clean_margin", "validation_accuracy"]
+        rest += ["clean_validation_accuracy", "caught_rate", "lost_rate"]
+        success = mean("success_rate") or "not scored"
+        return row["victim"], row["defense"], success, interval, *map(mean, rest)
 
     return [COLUMNS, *map(cells, results["rows"])]
 
 
 def note(results: Results) -> str:
     sentence = (
-        "Each control trains with the same defence on clean data. Unless their maker says "
+        "Each control trains with the same defence on clean data. The margin is the adversarial "
+        "class's logit minus the highest other, so a view flips at 0. Unless their maker says "
         "otherwise, these poisons did not adapt to the defences."
     )
     if results["share_of_class"] > 0.2 and any("caught_rate" in row for row in results["rows"]):

@@ -8,7 +8,7 @@ import numpy as np
 from gtdp_jax.report import figures
 from gtdp_jax.report.figures import Points
 from gtdp_jax.report.page import render
-from gtdp_jax.report.summary import data_name
+from gtdp_jax.report.summary import data_name, notes
 from gtdp_jax.report.tables import Results, aligned, percent
 
 COLUMNS = ("Victim", "Attack", "w", "TFR", "MR", "C", "FS", "L2", "Linf", "PSNR")
@@ -64,7 +64,7 @@ def table(results: Results) -> list[tuple[str, ...]]:
 
 
 def text(results: Results) -> str:
-    return f"{setting(results)}\n\n{aligned(table(results))}\n\n{LEGEND}"
+    return "\n\n".join([*notes(results), setting(results), aligned(table(results)), LEGEND])
 
 
 def page(
@@ -83,7 +83,7 @@ def page(
         "evasion.html",
         results=results,
         settings=settings,
-        setting=setting(results),
+        setting=" ".join([*notes(results), setting(results)]),
         table=table(results),
         legend=LEGEND,
         trade_off=figures.lines(trade_off, "fidelity_score", "tfr", "targeted fooling rate"),

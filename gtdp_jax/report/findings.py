@@ -1,12 +1,14 @@
 """Many trials' results, as one row of estimates for each condition."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gtdp_jax import intervals
+from gtdp_jax.report import cautions
 from gtdp_jax.report.tables import Results
 
 Labels = Mapping[str, str]
@@ -15,6 +17,9 @@ Labels = Mapping[str, str]
 METRICS = {
     "success_rate": "Success %",
     "clean_success_rate": "Control %",
+    "margin": "Margin",
+    "clean_margin": "Control's margin",
+    "share_of_class": "Poisons' share of class %",
     "known_success_rate": "Known views %",
     "misclassification_rate": "Misread %",
     "collateral_rate": "Others of its class %",
@@ -35,9 +40,12 @@ BREAKDOWNS = ("views", "condition", "step", "steered_to")
 LABELS = ("victim", "defense_family", "goal", *BREAKDOWNS)
 
 _USUAL = (
-    "success_rate", "clean_success_rate", "validation_accuracy", "clean_validation_accuracy", "tfr",
-    "mr", "confidence", "fidelity_score",
+    "success_rate", "clean_success_rate", "margin", "clean_margin", "validation_accuracy",
+    "clean_validation_accuracy", "tfr", "mr", "confidence", "fidelity_score",
 )  # fmt: skip
+# A success rate alone can mislead, so a table that has one has these too.
+_BESIDE_SUCCESS = ("clean_success_rate", "margin", "clean_margin", "share_of_class")
+_BOUNDS: dict[str, intervals.Interval] = {"cosine": (-1, 1), "confidence": (0, 1)}
 _ARCS, _CURVE_POINTS = 10, 25
 
 
@@ -64,9 +72,9 @@ class Row(NamedTuple):
     objects: int
     estimates: Mapping[str, Estimate]
     published: Mapping[str, float]
-    difference: (
-        Estimate | None
-    )  # In the first metric, from the first row that differs in `compare`.
+    # In the first metric, from the first row that differs in `compare`.
+    difference: Estimate | None
+    cautions: Mapping[str, int]  # How many of the trials each applies to.
 
 
 class Table(NamedTuple):
@@ -82,23 +90,24 @@ class _Point(NamedTuple):
     group: str  # Its object, or where there is none, its seed.
     pair: tuple[str, ...]  # What it shares with its counterparts in other rows.
     values: Mapping[str, float]
+    cautions: Sequence[str]
 
 
-def estimate(values: Sequence[float], groups: Sequence[str]) -> Estimate:
-    """The mean, with a 95% interval in which the values of one group count as related.
+def estimate(
+    values: Sequence[float],
+    objects: Sequence[str],
+    seeds: Sequence[str],
+    bounds: intervals.Interval | None,
+) -> Estimate:
+    """The mean, with a 95% interval in which the trials on one object count as related.
 
-    It is Student's interval on the jackknife that leaves out a group at a time, so one group alone
-    has none.
+    The interval is that of the objects' means. With one object it is that of the seeds' means, and
+    then holds for that object alone.
     """
-    from scipy.special import stdtrit
-
-    x, names = np.array(values), np.array(groups)
-    count, mean = len(set(groups)), float(x.mean())
-    if count < 2:
-        return Estimate(mean, None, len(x))
-    without = np.array([x[names != name].mean() for name in np.unique(names)])
-    half = float(stdtrit(count - 1, 0.975) * np.sqrt((count - 1) * without.var()))
-    return Estimate(mean, (mean - half, mean + half), len(x))
+    x, groups = np.array(values), np.array(objects if len(set(objects)) > 1 else seeds)
+    interval = intervals.of_mean([x[groups == name].mean() for name in np.unique(groups)], bounds)
+    mean = float(x.mean())  # Objects that were drawn more often count for more in it.
+    return Estimate(mean, interval and (min(interval[0], mean), max(interval[1], mean)), len(x))
 
 
 def tabulate(
@@ -109,53 +118,69 @@ def tabulate(
     breakdown: str = "",
     published: Sequence[Labels] = (),
 ) -> Table:
-    """Trials that agree in `by` are pooled. Those of one trial's results never are."""
+    """Trials that agree in `by` are pooled. Those of one trial's results never are.
+
+    The rows come in the order of the plan, whichever trials have finished. So a difference is
+    always from the same row.
+    """
     points = [p for n, outcome in enumerate(outcomes) for p in _points(n, outcome, breakdown)]
-    per_trial = [list(group) for _, group in itertools.groupby(points, lambda p: p.trial)]
+    per_trial = {n: list(group) for n, group in itertools.groupby(points, lambda p: p.trial)}
     inner = [
         name
         for name in ("victim", "defense", "goal", *BREAKDOWNS)
-        if any(len({p.labels.get(name) for p in group}) > 1 for group in per_trial)
+        if any(len({p.labels.get(name) for p in group}) > 1 for group in per_trial.values())
     ]
     by = list(dict.fromkeys([*by, *compare, *inner]))
-    metrics = [m for m in metrics or _USUAL if not points or any(m in p.values for p in points)]
+    metrics = list(metrics or _USUAL)
+    metrics += _BESIDE_SUCCESS if "success_rate" in metrics else ()
+    metrics = [
+        m for m in dict.fromkeys(metrics) if not points or any(m in p.values for p in points)
+    ]
 
-    members: dict[tuple[str, ...], list[_Point]] = defaultdict(list)
-    for point in points:
-        members[tuple(point.labels.get(name, "") for name in by)].append(point)
-    missing = [outcome.labels for outcome in outcomes if not outcome.results]
-
-    def could_join(labels: Labels, key: tuple[str, ...]) -> bool:
-        mine = zip(by, key, strict=True)
-        return all(name in inner or labels.get(name, value) == value for name, value in mine)
-
-    for labels in missing:
-        if not any(could_join(labels, key) for key in members):
-            members[tuple(labels.get(name, "") for name in by)] = []
+    # What only a trial's results can say, an unfinished trial is expected to share with the rest.
+    outer = [name for name in by if name not in (*inner, *LABELS)]
+    cells: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    for number, outcome in enumerate(outcomes):
+        cells[tuple(outcome.labels.get(name, "") for name in outer)].append(number)
 
     rows, firsts = [], {}  # type: ignore[var-annotated]
-    for key, group in members.items():
-        others = tuple(value for name, value in zip(by, key, strict=True) if name not in compare)
-        first = firsts.setdefault(others, group)
-        finished = len({point.trial for point in group})
-        labels = dict(zip(by, key, strict=True))
-        rows.append(
-            Row(
-                labels,
-                finished + sum(could_join(other, key) for other in missing),
-                finished,
-                len({point.group for point in group}),
-                {m: e for m in metrics if (e := _estimate(group, m))},
-                _published(published, {**(group[0].labels if group else {}), **labels}),
-                _difference(group, first, metrics[0]) if metrics and first is not group else None,
+    for cell, numbers in cells.items():
+        own = [point for number in numbers for point in per_trial.get(number, ())]
+        members: dict[tuple[str, ...], list[_Point]] = {}
+        for labels in [point.labels for point in own or points] or [{}]:
+            labels = {**labels, **dict(zip(outer, cell, strict=True))}
+            members.setdefault(tuple(labels.get(name, "") for name in by), [])
+        for point in own:
+            members[tuple(point.labels.get(name, "") for name in by)].append(point)
+        missing = sum(not outcomes[number].results for number in numbers)
+        for key, group in members.items():
+            labels = dict(zip(by, key, strict=True))
+            others = tuple(value for name, value in labels.items() if name not in compare)
+            first, finished = firsts.setdefault(others, group), len({p.trial for p in group})
+            raised = {(point.trial, label) for point in group for label in point.cautions}
+            rows.append(
+                Row(
+                    labels,
+                    finished + missing,
+                    finished,
+                    len({point.group for point in group}),
+                    {m: e for m in metrics if (e := _estimate(group, m))},
+                    _published(published, {**(group[0].labels if group else {}), **labels}),
+                    _difference(group, first, metrics[0])
+                    if metrics and first is not group
+                    else None,
+                    Counter(label for _, label in sorted(raised)),
+                )
             )
-        )
     return Table(by, metrics, compare, rows)
 
 
 def _points(trial: int, outcome: Outcome, breakdown: str) -> Iterator[_Point]:
     results, seed = outcome.results, outcome.labels["seed"]
-    for row in results["rows"] if results else ():
+    if not results:
+        return
+    for row in results["rows"]:
+        raised = [caution.label for caution in cautions.of_row(results, row)]
         labels = {**outcome.labels, "victim": row.get("victim", row.get("model"))}
         if "defense" in row:
             labels |= {"defense": row["defense"], "defense_family": row["defense"].split("=")[0]}
@@ -165,19 +190,22 @@ def _points(trial: int, outcome: Outcome, breakdown: str) -> Iterator[_Point]:
         for part, values in _parts(row, outcome, breakdown):
             found = {
                 m: v["mean"] if isinstance(v, dict) else v
-                for m, v in values.items()
-                if m in METRICS
+                for m, v in {"share_of_class": results.get("share_of_class"), **values}.items()
+                if m in METRICS and v is not None
             }
             shown = {m: v * (100 if METRICS[m].endswith("%") else 1) for m, v in found.items()}
-            yield _Point(trial, labels | {breakdown: part}, group, (group, seed), shown)
+            yield _Point(trial, labels | {breakdown: part}, group, (group, seed), shown, raised)
 
 
 def _parts(row: Results, outcome: Outcome, breakdown: str) -> Iterator[tuple[str, Results]]:
     if breakdown == "views":
-        views = np.array([view["success_rate"]["mean"] for view in row.get("by_view", ())])
+        views = row.get("by_view", ())
         arcs = np.arange(len(views)) * _ARCS // max(1, len(views))
         for arc in np.unique(arcs):
-            yield f"{(arc + 0.5) / _ARCS:g}", {"success_rate": views[arcs == arc].mean()}
+            some = list(itertools.compress(views, arcs == arc))
+            names = [name for name in some[0] if name in METRICS]
+            means = {name: np.mean([view[name]["mean"] for view in some]) for name in names}
+            yield f"{(arc + 0.5) / _ARCS:g}", means
     elif breakdown == "step":
         points = [point for point in outcome.curve if point["curve"] == "crafting"]
         for place in range(0, len(points), max(1, len(points) // _CURVE_POINTS)):
@@ -196,10 +224,12 @@ def _estimate(points: Sequence[_Point], metric: str) -> Estimate | None:
     having = [point for point in points if metric in point.values]
     if not having:
         return None
-    found = estimate([point.values[metric] for point in having], [point.group for point in having])
-    if found.interval and METRICS[metric].endswith("%"):
-        return found._replace(interval=(max(0, found.interval[0]), min(100, found.interval[1])))
-    return found
+    objects, seeds = zip(*(point.pair for point in having), strict=True)
+    return estimate([point.values[metric] for point in having], objects, seeds, _bounds(metric))
+
+
+def _bounds(metric: str) -> intervals.Interval | None:
+    return (0, 100) if METRICS[metric].endswith("%") else _BOUNDS.get(metric)
 
 
 def _difference(points: Sequence[_Point], first: Sequence[_Point], metric: str) -> Estimate | None:
@@ -213,7 +243,11 @@ def _difference(points: Sequence[_Point], first: Sequence[_Point], metric: str) 
 
     ours, theirs = by_pair(points), by_pair(first)
     pairs = [pair for pair in ours if pair in theirs]
-    return estimate([ours[p] - theirs[p] for p in pairs], [p[0] for p in pairs]) if pairs else None
+    if not pairs:
+        return None
+    bounds, (objects, seeds) = _bounds(metric), zip(*pairs, strict=True)
+    widest = bounds and (bounds[0] - bounds[1], bounds[1] - bounds[0])
+    return estimate([ours[pair] - theirs[pair] for pair in pairs], objects, seeds, widest)
 
 
 def _published(figures: Sequence[Labels], labels: Labels) -> dict[str, float]:

@@ -14,7 +14,7 @@ from gtdp_jax.report import figures, tables
 from gtdp_jax.report.findings import METRICS, Estimate, Outcome, Row, Table
 from gtdp_jax.report.page import render
 
-_FAILURES_SHOWN = 10
+_FAILURES_SHOWN = _NOTES_SHOWN = 10
 
 
 class Summary(NamedTuple):
@@ -25,6 +25,7 @@ class Summary(NamedTuple):
     outcomes: Sequence[Outcome]
     plots: Sequence[Mapping[str, str]]
     pictures: Mapping[str, np.ndarray]
+    finished: Sequence[str]  # The folders of the trials that are in the table.
 
 
 def text(summary: Summary) -> str:
@@ -37,6 +38,7 @@ def documents(summary: Summary) -> Iterator[bytes]:
     records = list(_records(summary))
     failures = {outcome.name: outcome.error for outcome in summary.outcomes if outcome.error}
     whole = {"experiment": summary.name, "notes": parts[2], "rows": records, "failures": failures}
+    whole["finished"] = list(summary.finished)
     for content in (
         json.dumps(whole, indent=2),
         tables.markdown(*parts),
@@ -65,12 +67,19 @@ def _notes(summary: Summary) -> list[str]:
             "They are in no mean, and the same command runs them."
         )
     notes += [f"Failed: {outcome.name}: {outcome.error}" for outcome in failed[:_FAILURES_SHOWN]]
+    of_trials = (note for o in outcomes if o.results for note in o.results["notes"])
+    notes += list(dict.fromkeys(of_trials))[:_NOTES_SHOWN]
+    if "margin" in summary.table.metrics:
+        notes.append(
+            "The margin is the adversarial class's logit minus the highest other. Views flip at 0."
+        )
     compared = " or ".join(summary.table.compare)
     paired = f" Differences are from the first row with another {compared}, on paired seeds."
     return [
         *notes,
-        "n counts trials. A 95% interval treats trials on one object as related, so it needs two "
-        "objects, or where there are none, two seeds." + (paired if summary.table.compare else ""),
+        "n counts trials. A 95% interval treats trials on one object as related. With one object "
+        "it is over the seeds, and holds for that object alone."
+        + (paired if summary.table.compare else ""),
     ]
 
 
@@ -95,9 +104,17 @@ def _lines(table: Table) -> list[list[str]]:
                 change = row.difference
                 yield "Difference", number(metric, change.mean if change else None, "+")
                 yield "95% interval", interval(metric, change)
+        if any(other.cautions for other in table.rows):
+            yield "Cautions", _cautions(row)
 
     rows = [list(cells(row)) for row in table.rows]
     return [[heading for heading, _ in rows[0]], *([value for _, value in row] for row in rows)]
+
+
+def _cautions(row: Row) -> str:
+    return "; ".join(
+        f"{label} ({count} of {row.finished})" for label, count in row.cautions.items()
+    )
 
 
 def _records(summary: Summary) -> Iterator[dict[str, Any]]:
@@ -114,7 +131,7 @@ def _records(summary: Summary) -> Iterator[dict[str, Any]]:
         if summary.table.compare:
             record |= spelled("difference", row.difference)
             record["pairs"] = row.difference.n if row.difference else 0
-        yield record | {"standing": summary.standing[0]}
+        yield record | {"cautions": _cautions(row), "standing": summary.standing[0]}
 
 
 def _csv(records: Sequence[Mapping[str, Any]]) -> str:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from gtdp_jax.report import defenses, figures, summary
+from gtdp_jax.report import cautions, defenses, figures, summary
 from gtdp_jax.report.figures import Points
-from gtdp_jax.report.tables import Results, percent
+from gtdp_jax.report.tables import Results, percent, row_name
 
 _POISONS_SHOWN = 12
 
@@ -67,6 +67,7 @@ def _comparison(results: Results) -> dict[str, Any]:
             row["success_rate"]["mean"],
         )
         for row in results["rows"]
+        if "unscored" not in row
     ]
     return {
         "table": defenses.table(results),
@@ -86,8 +87,8 @@ def _cards(results: Results, row: Results, views: Views) -> list[dict[str, Any]]
             "known": views.known[view],
             "picture": figures.picture(views.images[view]),
             "success": scored["success_rate"]["mean"],
-            "victims": votes(summary.row_name(row), view),
-            "controls": votes(f"clean_{summary.row_name(row)}", view),
+            "victims": votes(row_name(row), view),
+            "controls": votes(f"clean_{row_name(row)}", view),
         }
         for view, scored in enumerate(row["by_view"])
     ]
@@ -106,5 +107,7 @@ def render(template: str, **values: Any) -> bytes:
         lstrip_blocks=True,
     )
     environment.filters["percent"] = percent
-    html = environment.get_template(template).render(summary=summary, **values)
+    html = environment.get_template(template).render(
+        summary=summary, cautions=cautions, row_name=row_name, **values
+    )
     return html.encode(errors="replace")  # A file name need not be valid Unicode.

@@ -1,64 +1,42 @@
 """What a run found, in sentences. The terminal and the report share them."""
 
-from gtdp_jax.report import defenses
+from gtdp_jax.report import cautions, defenses
 from gtdp_jax.report.tables import Results, aligned, percent
-
-# Shares of the held-out views beyond which the control's own verdicts come before anything else.
-_ALREADY_ADVERSARIAL = 0.1
-_MISREAD = 0.2
-
-
-def row_name(row: Results) -> str:
-    return row["victim"] + ("" if row["defense"] == "none" else f"/{row['defense']}")
 
 
 def leading_rows(results: Results) -> list[Results]:
-    """Each victim's row under the first defence. Only these are told in full."""
-    return [row for row in results["rows"] if row["defense"] == results["rows"][0]["defense"]]
-
-
-def cautions(results: Results) -> list[str]:
-    """Reasons why the success rate does not mean what it seems to."""
-    found = []
-    stated = results.get("stated_epsilon")
-    if isinstance(stated, int | float) and results["largest_change"] > stated:
-        found.append(
-            f"The poisons are further from their bases than the {stated:g} that they state."
-        )
-    for row in leading_rows(results):
-        already, misread = (
-            row[f"clean_{x}_rate"]["mean"] for x in ("success", "misclassification")
-        )
-        control = f"With no poison at all, {row_name(row)}"
-        if already > _ALREADY_ADVERSARIAL:
-            found.append(
-                f"{control} already calls {percent(already)} of the {_scored(results)} "
-                f'"{results["adversarial_class"]}". That much is not the attack\'s doing.'
-            )
-        if misread > _MISREAD:
-            rendered = results["synthetic"] and row["target"].startswith("synthetic ")
-            advice = (
-                "It is unusual by design" if rendered else "Check --target-class, or train longer"
-            )
-            found.append(
-                f"{control} misreads the object: {percent(misread)} of the {_scored(results)} "
-                f'are not called "{results["target_class"]}". {advice}.'
-            )
-    return found
+    """Each victim's row under the first defence that has rates. Only these are told in full."""
+    rows = [row for row in results["rows"] if "unscored" not in row]
+    return [row for row in rows if row["defense"] == rows[0]["defense"]]
 
 
 def setting(results: Results) -> str:
-    knowledge = (
-        f"{results['known_views']} views of it; {results['held_out_views']} were held out"
-        if results["held_out_views"]
-        else "every view that is scored, and nothing was held out"
-    )
+    budget, share = results["poisons"] / results["train_size"], results["share_of_class"]
     return (
         f"{results['poisons']:,} of {results['train_size']:,} training images of "
         f"{data_name(results)} were changed by at most {results['largest_change']} grey levels, "
         f'so that "{results["rows"][0]["target"]}" ({results["target_class"]}) would be called '
-        f'"{results["adversarial_class"]}". The poisoner knew {knowledge}.'
+        f'"{results["adversarial_class"]}". They are {percent(budget)} '
+        f"of the training set, and {percent(share)} of their class. {_knowledge(results)}"
     ) + (" The poisoner also chose which images to change." if results.get("chosen_bases") else "")
+
+
+def notes(results: Results) -> list[str]:
+    return [f"Note: {note}" for note in results["notes"]]
+
+
+def _knowledge(results: Results) -> str:
+    known, held_out = results["known_views"], results["held_out_views"]
+    if results.get("known_views_assumed"):
+        return (
+            f"The poison set does not record which views its poisoner knew. {known} are assumed to "
+            f"be known, and {held_out} to be held out."
+        )
+    if not known:
+        return f"The poisoner knew none of its {held_out} views: the poisons were made for others."
+    if not held_out:
+        return "The poisoner knew every view that is scored, and nothing was held out."
+    return f"The poisoner knew {known} views of it; {held_out} were held out."
 
 
 def findings(results: Results, row: Results) -> list[tuple[str, str]]:
@@ -76,8 +54,12 @@ def findings(results: Results, row: Results) -> list[tuple[str, str]]:
     change = row["validation_accuracy"]["mean"] - row["clean_validation_accuracy"]["mean"]
     flipped = f'called "{results["adversarial_class"]}"'
     return [
-        ("Success", f"{mean('success_rate')} of {_scored(results)} are {flipped} ({spread})"),
+        (
+            "Success",
+            f"{mean('success_rate')} of {cautions.scored(results)} are {flipped} ({spread})",
+        ),
         ("Clean control", f"{mean('clean_success_rate')} of them are, without the poisons"),
+        *([("Margin", _margin(row))] if "margin" in row else []),
         (
             "Validation accuracy",
             f"{mean('validation_accuracy')} against the control's "
@@ -93,7 +75,8 @@ def findings(results: Results, row: Results) -> list[tuple[str, str]]:
             (
                 f"Scene {scene['group']}",
                 f"{percent(scene['success_rate']['mean'])} of {scene['views']} held-out views "
-                f"(control {percent(scene['clean_success_rate']['mean'])})",
+                f"(control {percent(scene['clean_success_rate']['mean'])})"
+                + (f", margin {defenses.margins(scene)}" if "margin" in scene else ""),
             )
             for scene in row["by_condition"].get("scene", ())
         ),
@@ -101,12 +84,14 @@ def findings(results: Results, row: Results) -> list[tuple[str, str]]:
 
 
 def poisoning_text(results: Results) -> str:
-    paragraphs = [f"Caution: {caution}" for caution in cautions(results)] + [setting(results)]
+    paragraphs = [f"Caution: {caution}" for caution in cautions.of_run(results)]
+    paragraphs += [*notes(results), setting(results)]
     if defenses.compares(results):
         return "\n\n".join([*paragraphs, aligned(defenses.table(results)), defenses.note(results)])
     for row in results["rows"]:
         lines = [f"  {label + ':':<20} {sentence}" for label, sentence in findings(results, row)]
-        heading = f"Victim {row['victim']}" + (" (synthetic data)" if results["synthetic"] else "")
+        heading = f"Victim {row['victim']}{_training(row)}"
+        heading += " (synthetic data)" if results["synthetic"] else ""
         paragraphs.append("\n".join([heading, *lines]))
     return "\n\n".join(paragraphs)
 
@@ -114,14 +99,25 @@ def poisoning_text(results: Results) -> str:
 def training_text(results: Results) -> str:
     [row] = results["rows"]
     accuracy = row["validation_accuracy"]["mean"]
-    return (
+    sentence = (
         f"Trained on {results['train_size']:,} images of {data_name(results)}, {row['model']} gets "
         f"{percent(accuracy)} of {results['test_size']:,} test images right."
     )
+    return "\n\n".join([*notes(results), sentence])
 
 
-def _scored(results: Results) -> str:
-    return "held-out views" if results["held_out_views"] else "known views"
+def _training(row: Results) -> str:
+    verb = "fine-tuned" if row.get("fine_tuned") else "trained"
+    return (
+        f", {verb} for {row['epochs']} epoch{'s' * (row['epochs'] != 1)}" if "epochs" in row else ""
+    )
+
+
+def _margin(row: Results) -> str:
+    return (
+        f"{defenses.margins(row)}: the adversarial class's logit minus the highest other, so a "
+        "view flips at 0"
+    )
 
 
 def data_name(results: Results) -> str:

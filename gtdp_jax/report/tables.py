@@ -30,6 +30,10 @@ def percent(fraction: float) -> str:
     return f"{fraction:.1%}"
 
 
+def row_name(row: Results) -> str:
+    return row["victim"] + ("" if row["defense"] == "none" else f"/{row['defense']}")
+
+
 def aligned(lines: Sequence[Sequence[str]]) -> str:
     """Columns for a terminal. The first line is their headings."""
     grid = Table(*map(escape, lines[0]), box=None, pad_edge=False)

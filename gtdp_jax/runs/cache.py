@@ -1,6 +1,7 @@
-"""What runs share: clean models, and compiled programs."""
+"""What runs share: clean models, the places of other finished work, and compiled programs."""
 
 import contextlib
+import os
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ import jax
 from etils import epath
 from jax.experimental.compilation_cache import compilation_cache
 
-from gtdp_jax import hosts
+from gtdp_jax import __version__, hosts
 from gtdp_jax.errors import InputError
 from gtdp_jax.runs import files
 
@@ -31,7 +32,7 @@ class ModelCache:
         self, key: str, on_wait: Callable[[], None]
     ) -> contextlib.AbstractContextManager[epath.Path]:
         """The entry's path, to read or to fill. Other runs wait for it, and cannot evict it."""
-        return hosts.entered(self._held(key, on_wait))
+        return hosts.entered(self._held(_on_this_system(key), on_wait))
 
     @contextlib.contextmanager
     def _held(self, key: str, on_wait: Callable[[], None]) -> Iterator[epath.Path]:
@@ -56,6 +57,41 @@ class ModelCache:
             lock = self._lock(path.name.removesuffix(files.PARTIAL))
             with contextlib.suppress(filelock.Timeout), lock.acquire(blocking=False):
                 files.remove(epath.Path(path))
+
+
+class Whereabouts:
+    """Notes of which run's folder holds some poisons or a victim, so that no run makes them twice.
+
+    A note takes no room to speak of, so none is ever evicted. Whoever follows one must check that
+    the work is still there.
+    """
+
+    def __init__(self, root: Path, asking: epath.Path, enabled: bool):
+        self._folder = _private_folder(root / "whereabouts")
+        self._enabled, self._in_bucket = enabled, files.in_bucket(asking)
+
+    @hosts.once
+    def find(self, key: str) -> epath.Path | None:
+        with contextlib.suppress(OSError, ValueError):
+            place = epath.Path(os.fsdecode((self._folder / _on_this_system(key)).read_bytes()))
+            # A run on a local disk never reaches for a bucket.
+            usable = (
+                self._enabled and place.name and (self._in_bucket or not files.in_bucket(place))
+            )
+            return place if usable else None
+        return None
+
+    @hosts.once
+    def note(self, key: str, place: epath.Path) -> None:
+        if self._enabled:
+            place = place if files.in_bucket(place) else place.resolve()
+            with contextlib.suppress(OSError):
+                (self._folder / _on_this_system(key)).write_bytes(os.fsencode(place))
+
+
+def _on_this_system(key: str) -> str:
+    """Another kind of device rounds otherwise, and another release may order its batches so."""
+    return files.fingerprint([key, __version__, jax.__version__, jax.default_backend()])
 
 
 @contextlib.contextmanager

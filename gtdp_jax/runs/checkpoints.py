@@ -11,6 +11,7 @@ import numpy as np
 from etils import epath
 
 from gtdp_jax import hosts
+from gtdp_jax.errors import DamagedError
 from gtdp_jax.runs import files
 
 PyTree = Any
@@ -30,10 +31,16 @@ def save(path: epath.Path, tree: PyTree) -> None:
 
 @hosts.once
 def restore(path: epath.Path, like: PyTree) -> PyTree:
-    """Reads a tree shaped `like`, whatever devices wrote it."""
+    """Reads a tree shaped `like`, whatever devices wrote it. Raises `DamagedError` if it is not."""
     template = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), like)
     with files.local(path) as here:
-        return _checkpointer().restore(here.resolve(), template)
+        try:
+            return _checkpointer().restore(here.resolve(), template)
+        except (MemoryError, PermissionError):
+            raise
+        except Exception as error:  # Orbax and TensorStore raise all kinds.
+            cause = str(error).partition("\n")[0][:100]
+            raise DamagedError(f"cannot read {path} ({cause}). Restore it.") from error
 
 
 class Series:
@@ -43,9 +50,13 @@ class Series:
         self._path = path
 
     def latest(self, like: Callable[[], PyTree]) -> PyTree | None:
-        """None if there is no checkpoint. `like` gives the shapes, and is called if there is."""
-        steps = self._steps()
-        return restore(self._path / str(max(steps)) / "state", like()) if steps else None
+        """None if there is no sound checkpoint. `like` gives the shapes, if they are needed."""
+        for step in sorted(self._steps(), reverse=True):
+            try:
+                return restore(self._path / str(step) / "state", like())
+            except DamagedError:
+                files.remove(self._path / str(step))
+        return None
 
     @hosts.once
     def save(self, step: int, tree: PyTree) -> None:

@@ -11,6 +11,7 @@ from etils import epath
 from gtdp_jax.data_pipelines import photos
 from gtdp_jax.data_pipelines.dataset import Dataset
 from gtdp_jax.data_pipelines.streams import Images
+from gtdp_jax.errors import InputError
 from gtdp_jax.poisoning.bases import substitute
 from gtdp_jax.runs import files, manifests
 from gtdp_jax.runs.poison_sets import PoisonSet, class_folders
@@ -67,6 +68,8 @@ def to_benchmark(folder: epath.Path, poisons: PoisonSet, dataset: Dataset) -> No
     """The benchmark's three pickles. Its one target is the first known view."""
     target = poisons.target
     assert target is not None
+    if not np.any(target.known):
+        raise InputError("the benchmark's target is a known view, and the poisoner knew none.")
     first, true = int(np.argmax(np.asarray(target.known))), dataset.classes.index(str(target.label))
     contents = {
         "poisons": list(

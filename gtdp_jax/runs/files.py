@@ -5,6 +5,8 @@ import hashlib
 import io
 import json
 import tempfile
+import zipfile
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +14,7 @@ import numpy as np
 from etils import epath
 
 from gtdp_jax import hosts
-from gtdp_jax.errors import RunError
+from gtdp_jax.errors import DamagedError, RunError
 
 PARTIAL = ".partial"
 
@@ -49,6 +51,18 @@ def staged(path: epath.Path) -> Iterator[epath.Path]:
             f"cannot write {path} ({error.strerror or error}). "
             "Make room or fix the cause, then repeat the command to resume."
         ) from error
+
+
+@contextlib.contextmanager
+def staged_among_others(path: epath.Path) -> Iterator[epath.Path]:
+    """As `staged`, in a local folder that is not ours, where any fixed name may be taken."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(PARTIAL, ".gtdp-", path.parent) as scratch:
+            yield (place := epath.Path(scratch, path.name))
+            place.replace(path)
+    except OSError as error:
+        raise RunError(f"cannot write {path} ({error.strerror or error}).") from error
 
 
 @contextlib.contextmanager
@@ -121,8 +135,14 @@ def is_whole(path: epath.Path) -> bool:
 @hosts.once
 def names(folder: epath.Path) -> list[str]:
     """Of what is whole in a folder, which need not exist."""
+    return [name for name in entries(folder) if is_whole(folder / name)]
+
+
+@hosts.once
+def entries(folder: epath.Path) -> list[str]:
+    """The names of everything in a folder, which need not exist."""
     with _reaching(folder):
-        return sorted(e.name for e in folder.iterdir() if is_whole(e)) if folder.exists() else []
+        return sorted(entry.name for entry in folder.iterdir()) if folder.exists() else []
 
 
 @hosts.once
@@ -159,7 +179,15 @@ def write_json(path: epath.Path, value: Any) -> None:
 
 @hosts.once
 def read_json(path: epath.Path) -> Any:
-    return json.loads(read_bytes(path))
+    with _decoding(path):
+        return json.loads(read_bytes(path))
+
+
+def sound_json(path: epath.Path) -> Any:
+    """None if the file is missing or damaged."""
+    with contextlib.suppress(DamagedError):
+        return read_json(path) if is_whole(path) else None
+    return None
 
 
 def write_arrays(path: epath.Path, **arrays: Any) -> None:
@@ -170,7 +198,42 @@ def write_arrays(path: epath.Path, **arrays: Any) -> None:
 
 @hosts.once
 def read_arrays(path: epath.Path) -> dict[str, np.ndarray]:
-    return dict(np.load(io.BytesIO(read_bytes(path))))
+    with _decoding(path):
+        return dict(np.load(io.BytesIO(read_bytes(path))))
+
+
+@hosts.once
+def is_sound(path: epath.Path) -> bool:
+    """Whether one of a run's files is there, and has not been cut short."""
+    try:
+        if path.suffix == ".npz":
+            read_arrays(path)
+        elif path.suffix == ".json":
+            read_json(path)
+        else:
+            ending = b"</html>" if path.suffix == ".html" else b"}"
+            return is_whole(path) and read_bytes(path).rstrip().endswith(ending)
+    except DamagedError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _decoding(path: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except (
+        EOFError, FileNotFoundError, TypeError, ValueError, zipfile.BadZipFile, zlib.error
+    ) as error:  # fmt: skip
+        raise DamagedError(f"{path} is missing or damaged. Restore it.") from error
+
+
+@hosts.once
+def copy(source: epath.Path, destination: epath.Path) -> None:
+    """Replaces a file or folder with a copy of another."""
+    remove(destination)
+    with staged(destination) as partial, _reaching(source):
+        _copy(source, partial)
 
 
 def fingerprint(value: Any) -> str:

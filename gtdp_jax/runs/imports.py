@@ -7,8 +7,9 @@ from typing import Any
 from unicodedata import normalize
 
 import numpy as np
+from natsort import natsorted
 
-from gtdp_jax.data_pipelines import npz, photos, pickles
+from gtdp_jax.data_pipelines import layouts, npz, photos, pickles, targets
 from gtdp_jax.data_pipelines.dataset import MAX_BYTES, DataError, Dataset, digest
 from gtdp_jax.data_pipelines.targets import Target
 from gtdp_jax.errors import InputError
@@ -54,6 +55,42 @@ def load(path: Path, dataset: Dataset) -> PoisonSet:
     return found
 
 
+def views(path: Path, frame: photos.Frame) -> Target | None:
+    """The object in a run's folder or an export of ours. None if `path` is neither."""
+    marks = manifests.BESIDE_RUN, manifests.NAME
+    if path.suffix.lower() != ".npz" and not any((path / name).is_file() for name in marks):
+        return None
+    try:
+        manifest = manifests.read(path)
+    except InputError:  # It is someone else's file.
+        return None
+    if not manifest.get("poisoned"):
+        return None
+    if not manifest.get("target"):
+        raise InputError(f"{path} is a poison set without views. Give the object's photos.")
+    if (path / "targets").is_dir() or (path / "held_out").is_dir():
+        parts = [path / name for name in ("targets", "held_out") if (path / name).is_dir()]
+        found = [file for part in parts for file in photos.listed(part, recursive=True)]
+        images = photos.read_all(natsorted(found, lambda file: file.stem), frame)
+    else:
+        homes = (
+            path,
+            path.with_name(manifests.BESIDE_RUN),
+            path / "poisons.npz",
+            path / manifests.BESIDE_RUN,
+        )
+        arrays = (npz.read(home) for home in homes if home.is_file())
+        images = layouts.framed(
+            path,
+            next((a["views"] for a in arrays if "views" in a), np.zeros((0, *frame[:3]))),
+            frame,
+        )
+    try:
+        return targets.distinct(dataclasses.replace(described(manifest, images), known=None))
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{path} lacks some of its views. Export it again.") from error
+
+
 def _from_npz(file: Path, manifest: Manifest) -> PoisonSet:
     arrays = npz.read(file)
     target = None
@@ -73,12 +110,25 @@ def _from_benchmark(folder: Path, dataset: Dataset) -> PoisonSet:
     images = _pixels(folder / "poisons.pickle", np.array([image for image, _ in poisons]))
     target = None
     if (folder / "target.pickle").exists():
-        view, label = pickles.load(folder / "target.pickle")
+        view, label, *trigger = pickles.load(folder / "target.pickle")
         views = _pixels(folder / "target.pickle", np.array([view]))
+        views = _triggered(views, *trigger) if trigger else views
         known, name = np.array([True]), dict(enumerate(dataset.classes))[label]
         target = Target("target.pickle", views, ("target",), label=name, known=known)
     labels = _whole([label for _, label in poisons], np.int32)
     return PoisonSet(_whole(indices), images, labels, target=target)
+
+
+def _triggered(views: np.ndarray, patch: np.ndarray, corner: tuple[int, int]) -> np.ndarray:
+    """The target with its patch, which is channels first and in [0, 1], at `corner`'s x and y."""
+    (left, top), (_, height, width) = corner, np.shape(patch)
+    inside = 0 <= top <= views.shape[1] - height and 0 <= left <= views.shape[2] - width
+    if not inside or not 0 <= np.min(patch) <= np.max(patch) <= 1:
+        raise ValueError("its trigger must lie within the target, with values from 0 to 1")
+    views = views.copy()
+    # The benchmark rounds down.
+    views[:, top : top + height, left : left + width] = 255 * np.moveaxis(patch, 0, -1)
+    return views
 
 
 def _from_folder(root: Path, manifest: Manifest, dataset: Dataset) -> PoisonSet:

@@ -3,6 +3,7 @@
 import json
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +39,18 @@ def read(path: Path) -> dict[str, Any]:
         zlib.error,
     ) as error:
         raise InputError(
-            f"cannot read the poison set at {path} ({error}). Give a run folder or an export."
+            f"cannot read the poison set at {path} ({error}). Give a run folder or an export. If a "
+            "run's file is damaged, repeating that run's command mends it."
         ) from error
     if newer:
         raise InputError(f"{path} was written by a newer release. Upgrade gtdp-jax to open it.")
     return found
+
+
+def old_behaviour(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that came with 0.4.0, set to do what earlier releases did with these settings."""
+    mirror = "off" if settings.get("dataset") == "mnist" else "on"
+    return {"mirror": mirror, "photo_fit": "crop", "color_profiles": "ignore"}
 
 
 def _embedded(archive: Path) -> Any:

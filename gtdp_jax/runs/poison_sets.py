@@ -95,7 +95,7 @@ def described(manifest: Mapping[str, Any], views: np.ndarray) -> Target:
     """The target that `PoisonSet.manifest` describes."""
     about = manifest["target"]
     known, angles = np.array(about["known"], bool), about["angles"]
-    if not len(views) == len(known) == len(about["names"]) or not known.any():
+    if not len(views) == len(known) == len(about["names"]):
         raise ValueError("its views are not those that its manifest lists")
     return Target(
         str(about["name"]),

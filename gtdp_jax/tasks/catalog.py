@@ -9,6 +9,7 @@ import jax
 
 from gtdp_jax import backend, distances, models
 from gtdp_jax.augment import NoisyTurn, RandomShift
+from gtdp_jax.data_pipelines import benchmark
 from gtdp_jax.models import evaded
 from gtdp_jax.poisoning import baselines
 from gtdp_jax.tasks.settings import Precision
@@ -60,6 +61,11 @@ MODELS = {
 }
 BENCHMARK_RECIPE = Recipe(0.1, 128, 200, (0.5, 0.75), weight_decay=2e-4, nesterov=False)
 FEATURE_RECIPES = {"bullseye": baselines.bullseye, "bullseye-views": baselines.bullseye_for_views}
+# The divisors that the baselines' own authors normalise by, where they differ from G-TDP's.
+CRAFTING_DIVISORS = {
+    ("witches-brew", "cifar10"): (0.2470, 0.2435, 0.2616),
+    ("bullseye", "cifar10"): benchmark.STD,
+}
 LOSSES = {
     "cos": distances.d_cos,
     "ed": distances.d_ed,

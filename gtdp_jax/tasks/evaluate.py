@@ -1,17 +1,18 @@
 """--task=evaluate: train victims on a saved poison set, under each defence, and report."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
+from gtdp_jax.data_pipelines import copies, targets
 from gtdp_jax.data_pipelines.dataset import Dataset, digest
 from gtdp_jax.errors import InputError
 from gtdp_jax.report import summary
 from gtdp_jax.runs import imports
 from gtdp_jax.runs.poison_sets import PoisonSet
-from gtdp_jax.tasks import case, lineup, setup, sources, victims
-from gtdp_jax.tasks.classifiers import Classifiers
-from gtdp_jax.tasks.progress import Bars, say
+from gtdp_jax.tasks import case, lineup, plans, provenance, setup, sources, victims
+from gtdp_jax.tasks.progress import say
 from gtdp_jax.tasks.settings import EvaluateSettings, ExportSettings, GtdpSettings
 
 
@@ -19,18 +20,20 @@ def run(settings: EvaluateSettings) -> None:
     dataset, poisons = read_poisons(settings)
     found = read_case(settings, dataset, poisons)
     settings = lineup.resolve(found.resolve(settings), dataset)
-    models = lineup.make(settings, dataset, len(poisons.indices))
-    digests = {
-        "target_digest": found.target.digest,
-        "poisons_digest": digest(poisons.indices, poisons.images),
-    }
-    with setup.open_run(settings, dataset, models.plans, **digests, **models.digests) as folder:
-        say(f"Run folder: {folder.path}")
-        classifiers = Classifiers(settings, dataset, folder, Bars())
-        judging = victims.Judging(settings, found, models, poisons, folder, classifiers)
-        results = folder.results() or judging.finish()
+    models = lineup.make(settings, dataset, len(poisons.indices), poisons.largest_change(dataset))
+    plans.check_mirror(settings, models.plans)
+    pixels = digest(poisons.indices, poisons.images)
+    claim = victims.claim(
+        settings,
+        found,
+        models,
+        inputs={"the poisons": pixels},
+        old_digests={"poisons_digest": pixels},
+    )
+    judging = functools.partial(victims.Judging, settings, found, models, poisons)
+    path, results = setup.carry_out(settings, claim, judging)
     print(summary.poisoning_text(results))
-    print(f"\nReport: {folder.path / 'report.html'}")
+    print(f"\nReport: {path / 'report.html'}")
 
 
 def read_poisons(settings: EvaluateSettings | ExportSettings) -> tuple[Dataset, PoisonSet]:
@@ -47,8 +50,10 @@ def read_poisons(settings: EvaluateSettings | ExportSettings) -> tuple[Dataset, 
         f"{len(poisons.indices):,} poisons, at most {poisons.largest_change(dataset)} grey levels "
         "from their bases."
     )
-    paths = GtdpSettings().record(incidental=True)  # They are nobody else's business.
+    paths = set(GtdpSettings().record(incidental=True)) - {"chosen", "victim_epochs"}
     how = {name: value for name, value in poisons.settings.items() if name not in paths}
+    if provenance.recorded(settings.poisons).get("fine_tuned_victims"):
+        how["fine_tuned_victims"] = True
     return dataset, dataclasses.replace(poisons, settings=how)
 
 
@@ -61,7 +66,23 @@ def read_case(
         if len(labels) > 1 and isinstance(settings, EvaluateSettings):
             raise InputError("the poisons are of several classes. Give --adversarial-class.")
         settings = dataclasses.replace(settings, adversarial_class=dataset.classes[labels[0]])
-    target = poisons.target if settings.target is None else None
-    seed = poisons.settings.get("seed", settings.seed)
-    target = target or case.read_target(settings, dataset, seed)
-    return case.make(settings, dataset, target, set(poisons.known_digests))
+    if settings.target is None and poisons.target is not None:
+        target = targets.distinct(poisons.target)
+    else:
+        target = case.read_target(settings, dataset, poisons.settings.get("seed", settings.seed))
+    if not poisons.known_digests:
+        found = case.make(settings, dataset, target)
+        # A run of ours that has lost its views still has the names of the known ones.
+        return dataclasses.replace(found, known_assumed=not poisons.settings.get("known_files"))
+
+    known = np.array([digest(view) in poisons.known_digests for view in target.images])
+    at_hand = poisons.target.images[poisons.target.known] if poisons.target else target.images[:0]
+    if len(at_hand):
+        known |= copies.originals(target.images, at_hand) >= 0
+    found = case.make(settings, dataset, target, known)
+    unseen = set(poisons.known_digests) - set(map(digest, [*at_hand, *target.images]))
+    note = (
+        f"The poison set has only checksums of {len(unseen)} more views that its poisoner knew. If "
+        "--target has them in another encoding or size, they are counted as held out."
+    )
+    return dataclasses.replace(found, notes=(*found.notes, note)) if unseen else found

@@ -37,7 +37,7 @@ def prepare(settings: EvasionSettings) -> Campaign:
     printed = _PRINTED.get((settings.dataset, dataset.image_shape), "small")
     usual = _STRONG_WEIGHT if settings.recipe == "strong" else _PAPER_WEIGHTS[settings.task]
     settings = dataclasses.replace(
-        setup.resolve(settings, dataset, []),
+        setup.resolve(settings, dataset, [], []),
         model=train_on[0] if is_model(train_on[0]) else settings.model,
         train_on=train_on,
         victims=victims,
@@ -45,9 +45,15 @@ def prepare(settings: EvasionSettings) -> Campaign:
         generator=printed if settings.generator == "auto" else settings.generator,  # type: ignore[arg-type]
         weight=tuple(sorted(set(settings.weight))) or (usual,),
         fidelity=tuple(sorted(set(settings.fidelity))),
-        pgd_size=min(settings.pgd_size, len(dataset.test.labels)),
+        pgd_size=min(settings.pgd_size, len(dataset.scored.labels)),
     )
     classifiers = {name: _plan(settings, dataset, name) for name in (*train_on, *victims)}
+    plans.check_mirror(settings, classifiers.values())
+    # Two paths to one saved classifier would give it twice the say in training.
+    distinct: dict[str, str] = {}
+    for name in train_on:
+        distinct.setdefault(classifiers[name].fingerprint, name)
+    settings = dataclasses.replace(settings, train_on=tuple(distinct.values()))
     blueprint = _blueprint(settings, dataset)
     goals = {f"fidelity-{f!r}": Goal(settings.weight[0], f) for f in settings.fidelity}
     goals = goals or {f"weight-{weight!r}": Goal(weight) for weight in settings.weight}

@@ -100,7 +100,10 @@ def load(name: str) -> Experiment:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is over {MAX_BYTES:,} bytes")
-        return _checked(path.stem, tomllib.loads(path.read_text("utf-8-sig")))
+        entry = tomllib.loads(path.read_text("utf-8-sig"))
+        if not entry:
+            raise ValueError("it is empty")
+        return _checked(path.stem, entry)
     except (OSError, ValueError) as error:
         raise InputError(
             f"cannot read {path} as an experiment ({error}). It must be TOML, in UTF-8."
@@ -120,7 +123,8 @@ def _checked(name: str, entry: dict[str, Any]) -> Experiment:
             raise ValueError(f"{key} cannot be {value!r}")
     experiment = Experiment(name, **entry)
     sizes = [[len(v) for v in block.values() if isinstance(v, list)] for block in experiment.grid]
-    if not 0 < sum(map(math.prod, sizes)) <= MAX_CELLS or experiment.seeds < 1:
+    counts = list(map(math.prod, sizes))
+    if 0 in counts or not 0 < sum(counts) <= MAX_CELLS or experiment.seeds < 1:
         raise ValueError(f"it needs a seed, and from 1 to {MAX_CELLS:,} cells")
     choices = {
         "metrics": (experiment.metrics, METRICS),

@@ -17,21 +17,23 @@ def run(settings: ExportSettings) -> None:
             f"{dataset.name} is streamed, so it does not fit in one array. Give --format folder."
         )
     has_views = poisons.target or settings.target or settings.dataset == "shapes"
-    if has_views or settings.format == "benchmark":
+    # A set's own views go out as they came in, unless a flag asks for something else.
+    asked = {"target", "target_class", "known_views", "known_layout", "known_at", "known_files"}
+    as_they_are = poisons.target and poisons.target.label and not asked & set(settings.chosen)
+    if (has_views or settings.format == "benchmark") and not as_they_are:
         case = read_case(settings, dataset, poisons)
         poisons = poisons.aimed_at(case.target, case.known, dataset.classes[case.target_class])
 
-    if settings.format == "npz" and out.suffix == ".npz":
-        exports.to_npz(out, poisons, dataset, whole)
-    else:
-        with files.staged(out) as folder:
-            if settings.format == "folder":
-                exports.to_folder(folder, poisons, dataset, whole)
-            elif settings.format == "benchmark":
-                exports.to_benchmark(folder, poisons, dataset)
-            else:
-                exports.to_npz(folder / "poisons.npz", poisons, dataset, whole)
-                files.write_json(folder / manifests.NAME, poisons.manifest(dataset))
+    with files.staged_among_others(out) as place:
+        if settings.format == "folder":
+            exports.to_folder(place, poisons, dataset, whole)
+        elif settings.format == "benchmark":
+            exports.to_benchmark(place, poisons, dataset)
+        elif out.suffix.lower() == ".npz":
+            exports.to_npz(place, poisons, dataset, whole)
+        else:
+            exports.to_npz(place / "poisons.npz", poisons, dataset, whole)
+            files.write_json(place / manifests.NAME, poisons.manifest(dataset))
     views = (
         1 if settings.format == "benchmark" else len(poisons.target.names) if poisons.target else 0
     )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from etils import epath
 
 from gtdp_jax import backend, loop, sharding
 from gtdp_jax.data_pipelines.streams import Images
@@ -25,6 +26,7 @@ _STEPS_BETWEEN_LOOKS = 50  # A look at the state makes the host wait for an acce
 class Job(NamedTuple):
     name: str  # Of its curve, its progress bar and its folder.
     stream: seeds.Stream
+    key: str  # A fingerprint of all that shapes it. A checkpoint made under another is dropped.
     revise: loop.Revise | None = None
 
 
@@ -44,6 +46,10 @@ class Fitter:
     ) -> Iterator[Sequence[Any]]:
         """Each job's last state. The checkpoints stay until the block, which saves them, ends."""
         like = functools.cache(lambda: jax.eval_shape(learner.init, jax.random.key(0), start))
+        for job in jobs:
+            if files.sound_json(self._marker(job)) != job.key and not self.resumes_unmarked(job):
+                files.remove(self._run.scratch / job.name)
+                files.write_json(self._marker(job), job.key)
         states = {job: self._resumed(job.name, like) for job in jobs}
         levels: dict[int, list[Job]] = {}  # A kill, or a change of devices, can leave them uneven.
         for job, state in states.items():
@@ -61,6 +67,15 @@ class Fitter:
             yield list(states.values())
         for job in jobs:
             files.remove(self._run.scratch / job.name)
+
+    def resumes_unmarked(self, job: Job) -> bool:
+        """Whether it has a checkpoint from before 0.4.0, of which nobody knows the fingerprint."""
+        if not self._run.migrated or files.is_whole(self._marker(job)):
+            return False
+        return any(job.name in name.split("+") for name in files.names(self._run.scratch))
+
+    def _marker(self, job: Job) -> epath.Path:
+        return self._run.scratch / "keys" / f"{job.name}.json"
 
     def _resumed(self, name: str, like: Callable[[], Any]) -> Any:
         """From the job's own checkpoints, or from those of a pair, which format 1 names a+b."""

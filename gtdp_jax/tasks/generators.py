@@ -1,5 +1,6 @@
 """A generator by its names, and a trained one as a folder: `generator.json` and its variables."""
 
+import contextlib
 import dataclasses
 import functools
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from etils import epath
 from jax.typing import ArrayLike
 
 from gtdp_jax import hosts
-from gtdp_jax.errors import InputError
+from gtdp_jax.errors import DamagedError, InputError
 from gtdp_jax.evasion.attack import Attack
 from gtdp_jax.inference import in_batches
 from gtdp_jax.models import generators
@@ -80,6 +81,17 @@ def save(path: epath.Path, generator: Generator) -> None:
     card = dataclasses.asdict(generator.blueprint)
     card |= {"weight": generator.weight, "curve": generator.curve}
     saved.write(path, CARD, card, generator.params)
+
+
+def is_sound(folder: epath.Path) -> bool:
+    """Whether the folder holds a generator that can be read."""
+    with contextlib.suppress(DamagedError):
+        return (
+            files.is_whole(folder / CARD)
+            and files.is_whole(folder)
+            and bool(load_generator(folder))
+        )
+    return False
 
 
 @hosts.once

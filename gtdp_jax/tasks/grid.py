@@ -31,11 +31,18 @@ class Trial:
     @property
     def name(self) -> str:
         """Of its folder. Experiments that ask for the same trial give it the same name."""
+        return self._name(self.settings.record(incidental=False))
+
+    @property
+    def old_name(self) -> str:
+        """Before 0.4.0, a default that was spelled out changed the name."""
+        return self._name(self.settings.record_as_spelled(incidental=False))
+
+    def _name(self, record: dict[str, Any]) -> str:
         recorded = self.settings.record(incidental=True)
         own = ("data_dir",) * (self.settings.dataset in ("folder", "npz"))
         pointers = {name: recorded.get(name) for name in _POINTERS + own}
-        identity = files.fingerprint(self.settings.record(incidental=False) | pointers)
-        return f"{self.settings.task}-{identity[:12]}"
+        return f"{self.settings.task}-{files.fingerprint(record | pointers)[:12]}"
 
     @property
     def labels(self) -> dict[str, str]:
@@ -49,11 +56,13 @@ class Trial:
 
 def given(words: Sequence[str]) -> Flags:
     """The flags of a `reproduce` command that are for its trials."""
+    several = flags.lists("gtdp") | flags.lists("upset")
     found: dict[str, list[str]] = {}
     values: list[str] = []
     for word in words:
         if word.startswith("--"):
-            values = found[word] = []
+            name = word[2:].replace("-", "_")
+            values = found[name] = found.get(name, []) if name in several else []
         elif found:
             values.append(word)
         else:
@@ -62,21 +71,39 @@ def given(words: Sequence[str]) -> Flags:
 
 
 def cells(experiment: Experiment, own: Flags) -> list[Trial]:
-    """Each cell's first trial. A flag of the command replaces the experiment's, or its axis."""
-    found = {}
+    """Each cell's first trial. A flag of the command replaces the experiment's, or its axis.
+
+    A flag is refused if it has no effect in any cell.
+    """
+    found: dict[str, Trial] = {}
+    ignored: dict[str, str] = {}
+    used: set[str] = set()
+    common = experiments.words(experiment.flags)
+    published = experiment is experiments.built_in().get(experiment.name)
     for cell in experiment.cells:
-        merged = experiments.words(experiment.flags) | cell | own
-        if merged.get("preset") == ("demo",) and "dataset" not in own and "target_class" not in own:
+        merged = common | cell | own
+        if (
+            merged.get("preset") == ("demo",)
+            and "dataset" not in own
+            and "target_class" not in own
+            and published
+        ):
             merged.pop("target_class", None)  # The demo has classes of its own.
         for name in set(merged) & {*_OF_THE_GRID, "help", "version"} - {"task"}:
             raise InputError(f"{experiment.name} sets {name}, which only the command can. Move it.")
         words = [word for name, values in merged.items() for word in (flag_name(name), *values)]
-        trial = Trial(flags.parse(words), tuple(cell))
-        if trial.settings.task not in ("gtdp", "evaluate", "train", "upset", "angri"):
-            raise InputError(
-                f"--task={trial.settings.task} gives no figures for a grid to collect."
-            )
+        settings, idle = flags.parse_leniently(words)
+        if settings.task not in ("gtdp", "evaluate", "train", "upset", "angri"):
+            raise InputError(f"--task={settings.task} gives no figures for a grid to collect.")
+        # What a paper's experiment sets for all its trials is a default, like a preset's.
+        supplied = set(common) - {*cell, *own} if published else set()
+        ignored |= {name: reason for name, reason in idle.items() if name not in supplied}
+        used |= set(merged) - set(idle)
+        chosen = tuple(name for name in settings.chosen if name not in {*supplied, *idle})
+        trial = Trial(dataclasses.replace(settings, chosen=chosen), tuple(cell))
         found[trial.name] = trial
+    for name in sorted(set(ignored) - used):
+        raise InputError(f"{flag_name(name)} would change nothing: {ignored[name]}. Leave it out.")
     return list(found.values())
 
 

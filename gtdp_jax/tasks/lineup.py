@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import operator
 import re
 from collections.abc import Callable
@@ -12,11 +13,14 @@ import numpy as np
 import optax
 
 from gtdp_jax import defenses
+from gtdp_jax.data_pipelines import labelled
 from gtdp_jax.data_pipelines.dataset import Dataset
 from gtdp_jax.defenses import Defense
+from gtdp_jax.defenses.defense import Schedule
+from gtdp_jax.defenses.epic import authors_schedule
 from gtdp_jax.errors import InputError
 from gtdp_jax.runs import files
-from gtdp_jax.tasks import plans, plugins, setup
+from gtdp_jax.tasks import catalog, identity, plans, plugins, setup
 from gtdp_jax.tasks.plans import Plan
 from gtdp_jax.tasks.progress import say
 from gtdp_jax.tasks.settings import DEFENSES, VictimSettings
@@ -33,32 +37,68 @@ class Guard:
     """A defence under its name.
 
     Attributes:
-        digest: of all that shapes it but our own code; None for no defence.
+        parts: the defences that `defense` joins, by their text, such as "jpeg=50".
+        budget: the poisons' share of the training set, which some filters are told.
         matches: for random removal, the filter whose count of dropped images it takes.
     """
 
     name: str
     defense: Defense
-    digest: str | None = None
+    parts: tuple[tuple[str, Defense], ...] = ()
+    budget: float = 0.0
     matches: "Guard | None" = None
+
+    @property
+    def families(self) -> list[str]:
+        """The parts' names, without their strengths."""
+        return [text.partition("=")[0] for text, _ in self.parts]
+
+    @property
+    def has_own_rules(self) -> bool:
+        return any(plugins.is_plugin(text) and part.drops for text, part in self.parts)
+
+    @property
+    def shares_draws(self) -> bool:
+        """Whether two of its parts shared a random key before 0.4.0."""
+        pieces = [part for _, part in self.parts]
+        return (
+            sum(p.mix is not None for p in pieces) > 2 or sum(bool(p.gradient) for p in pieces) > 1
+        )
 
     @functools.cached_property
     def unfiltered(self) -> "Guard":
         if self.defense.unfiltered == Defense():
             return UNDEFENDED
-        digest = files.fingerprint([self.digest, "unfiltered"])
-        return Guard(f"{self.name}-unfiltered", self.defense.unfiltered, digest)
+        return Guard(f"{self.name}-unfiltered", self.defense.unfiltered)
 
     def plan(self, plain: Plan) -> Plan:
-        if self.digest is None:
+        if self is UNDEFENDED:
             return plain
-        trainer, digest = (
-            self.defense.trainer(plain.trainer),
-            files.fingerprint([plain.digest, self.digest]),
-        )
-        return dataclasses.replace(
-            plain, name=f"{plain.name}/{self.name}", trainer=trainer, digest=digest
-        )
+        trainer = self.defense.trainer(plain.trainer)
+        return dataclasses.replace(plain, name=f"{plain.name}/{self.name}", trainer=trainer)
+
+    def rules(self, plan: Plan) -> Any:
+        """JSON values that tell its filters from others. A user's is checked by `rulings` too."""
+        epochs = plan.trainer.recipe.epochs
+        return [
+            [
+                text
+                if plugins.is_plugin(text)
+                else [identity.of_rule(rule), _arguments(text, self.budget)],
+                rule is part.keep or sorted(part.pruning_epochs(epochs)),
+            ]
+            for text, part in self.parts
+            for rule in filter(None, (part.keep, part.prune))
+        ]
+
+    def transformed(self, dataset: Dataset) -> str | None:
+        """A digest of what its transform makes of the training images."""
+        if self.defense.transform is None:
+            return None
+        images, labels = dataset.train
+        if not plugins.is_plugin(self.name):  # Ours treat all images alike, so some are enough.
+            images = images[labelled.sample(len(labels))]
+        return identity.of_images(self.defense.images(images), labels)
 
 
 UNDEFENDED = Guard("none", Defense())
@@ -69,29 +109,53 @@ class Lineup:
     plans: tuple[Plan, ...]
     guards: tuple[Guard, ...]
 
-    @property
-    def digests(self) -> dict[str, str]:
-        """For the run's identity: a user's defence is more than its name."""
-        own = [guard.digest for guard in self.guards if plugins.is_plugin(guard.name)]
-        return {"defenses_digest": files.fingerprint(own)} if own else {}
+    def programs(self, dataset: Dataset) -> dict[str, list[str]]:
+        """For a run's identity: fingerprints of the rows, by the names of their models."""
+        found: dict[str, list[str]] = {}
+        for guard in self.guards:
+            source = guard.matches or guard
+            transformed = source.transformed(dataset)
+            for plan in self.plans:
+                parts = source.plan(plan).fingerprint, transformed, source.rules(plan)
+                under = "+".join(guard.families) or guard.name
+                name = f"the training of {plan.name}" + f" under {under}" * (under != "none")
+                found.setdefault(name, []).append(files.fingerprint(parts))
+        return {name: sorted(fingerprints) for name, fingerprints in found.items()}
 
 
 def resolve(settings: S, dataset: Dataset, *other_models: str) -> S:
     names = tuple(dict.fromkeys(settings.victims or [settings.model]))
-    resolved = setup.resolve(settings, dataset, (*other_models, *names))
-    epochs = settings.epochs if settings.victim_recipe == "benchmark" else resolved.epochs
-    defense = tuple(dict.fromkeys(settings.defense))
-    return dataclasses.replace(resolved, victims=names, epochs=epochs, defense=defense)
+    lengths = {name: _epochs(settings, name) for name in names}
+    everyones = [catalog.recipe(name, settings.epochs).epochs for name in other_models]
+    everyones += lengths.values()
+    benchmark = settings.victim_recipe == "benchmark"
+    return dataclasses.replace(
+        setup.resolve(settings, dataset, [] if benchmark else everyones, (*other_models, *names)),
+        victims=names,
+        victim_epochs=tuple(lengths.items()),
+        defense=tuple(dict.fromkeys(settings.defense)),
+    )
 
 
-def make(settings: VictimSettings, dataset: Dataset, poisons: int) -> Lineup:
-    """`settings` are resolved. The filters that need a budget are told the true one."""
-    budget = poisons / len(dataset.train.labels)
-    guards = {name: _guard(name, budget, dataset) for name in settings.defense}
+def _epochs(settings: VictimSettings, name: str) -> int:
+    """--epochs if the user gave it. A preset's do not shorten a recipe that was asked for."""
+    benchmark = settings.victim_recipe == "benchmark"
+    own = catalog.BENCHMARK_RECIPE if benchmark else catalog.architecture(name).recipe
+    applies = "epochs" in settings.chosen or not benchmark
+    given = settings.epochs if applies else None
+    return given or dict(settings.victim_epochs).get(name) or own.epochs
+
+
+def make(settings: VictimSettings, dataset: Dataset, poisons: int, epsilon: float) -> Lineup:
+    """`settings` are resolved. The filters that need the budget or epsilon are told the truth."""
+    benchmark = settings.victim_recipe == "benchmark"
+    schedule = functools.partial(authors_schedule, epsilon=epsilon, long=benchmark)
+    build = functools.partial(_guard, poisons / len(dataset.train.labels), schedule, dataset)
+    guards = {name: build(name) for name in settings.defense}
     if _RANDOM in guards:  # By itself it drops as many as `spectral`. The others get their own.
         filters = [n for n, g in guards.items() if g.defense.drops and not n.startswith(_RANDOM)]
         controls = (f"{_RANDOM}={name}" for name in filters if name != "spectral")
-        guards |= {name: _guard(name, budget, dataset) for name in controls}
+        guards |= {name: build(name) for name in controls}
     for guard in guards.values():
         if guard.defense.drops and dataset.streamed:
             raise InputError(
@@ -99,12 +163,10 @@ def make(settings: VictimSettings, dataset: Dataset, poisons: int) -> Lineup:
                 f"{dataset.name} is streamed. Choose a defence that drops no images, or raise "
                 "--stream-above."
             )
-    augment, benchmark = settings.augment_victim != "off", settings.victim_recipe == "benchmark"
+    options = {"augment": settings.augment_victim != "off", "benchmark": benchmark}
     victims = tuple(
-        plans.make(
-            settings, dataset, name, settings.victim_weights, augment=augment, benchmark=benchmark
-        )
-        for name in settings.victims
+        plans.make(settings, dataset, name, settings.victim_weights, epochs, **options)
+        for name, epochs in settings.victim_epochs
     )
     for plan in victims:
         for guard in guards.values():
@@ -112,35 +174,33 @@ def make(settings: VictimSettings, dataset: Dataset, poisons: int) -> Lineup:
     return Lineup(victims, tuple(guards.values()))
 
 
-def _guard(name: str, budget: float, dataset: Dataset) -> Guard:
+def _guard(budget: float, schedule: Schedule, dataset: Dataset, name: str) -> Guard:
     if name == "none":
         return UNDEFENDED
     first, _, rest = name.partition("=")
     if first == _RANDOM and (name == _RANDOM or rest[:1].isalpha()):
-        other = _guard(rest or "spectral", budget, dataset)
+        other = _guard(budget, schedule, dataset, rest or "spectral")
         if not other.defense.drops:
             raise InputError(
                 f"--defense {name}: {rest} drops no images. Name a filter, or a fraction."
             )
-        return Guard(
-            name, defenses.random_removal(0), files.fingerprint([name, other.digest]), other
-        )
-    parts = re.split(r"\+(?!\d)", name)  # Not at an exponent's plus.
-    pieces, digests = zip(*(_piece(part, budget, dataset) for part in parts), strict=True)
-    return Guard(name, functools.reduce(operator.add, pieces), files.fingerprint([name, digests]))
+        return Guard(name, defenses.random_removal(0), matches=other)
+    texts = re.split(r"\+(?!\d)", name)  # Not at an exponent's plus.
+    parts = tuple((text, _piece(text, budget, schedule, dataset)) for text in texts)
+    return Guard(name, functools.reduce(operator.add, (p for _, p in parts)), parts, budget)
 
 
-def _piece(text: str, budget: float, dataset: Dataset) -> tuple[Defense, Any]:
-    """One defence, and what shapes it apart from its text."""
+def _piece(text: str, budget: float, schedule: Schedule, dataset: Dataset) -> Defense:
     name, given, strength = text.partition("=")
     factory: Callable[..., Any]
-    digest: Any = None
     if plugins.is_plugin(name):
-        factory, digest = plugins.load(name)
+        factory = plugins.load(name).factory
     elif name in DEFENSES:
-        factory = vars(defenses).get(name.replace("-", "_"), _nothing)
+        factory = _built_in(name)
         if name in _TOLD_THE_BUDGET:
-            factory, digest = functools.partial(factory, budget), budget
+            factory = functools.partial(factory, budget)
+        elif name == "epic":
+            factory = functools.partial(factory, schedule=schedule)
     else:
         raise InputError(
             f"--defense {name} is not a defence. Choose from {', '.join(DEFENSES)}, or give your "
@@ -157,7 +217,30 @@ def _piece(text: str, budget: float, dataset: Dataset) -> tuple[Defense, Any]:
         piece.images(np.asarray(dataset.train.images[:2]))
     except Exception as error:  # The factory may be anyone's.
         raise InputError(f"--defense {text} cannot be used ({plugins.cause(error)}).") from error
-    return piece, digest
+    return _unique(piece) if plugins.is_plugin(name) else piece
+
+
+def _built_in(name: str) -> Callable[..., Defense]:
+    return vars(defenses).get(name.replace("-", "_"), _nothing)
+
+
+def _arguments(text: str, budget: float) -> list[float]:
+    """What one of our own filters was made with, whether or not its strength was spelled out."""
+    name, given, strength = text.partition("=")
+    told = [budget] if name in _TOLD_THE_BUDGET else []
+    usual = list(inspect.signature(_built_in(name)).parameters.values())[len(told)].default
+    return [*told, float(strength if given else usual)]
+
+
+def _unique(piece: Defense) -> Defense:
+    """Its functions as new objects, or JAX would reuse programs from before a helper changed."""
+    gradient = piece.gradient
+    return dataclasses.replace(
+        piece,
+        mix=piece.mix and functools.partial(piece.mix),
+        per_sample=piece.per_sample and functools.partial(piece.per_sample),
+        gradient=gradient and type(gradient)(*map(functools.partial, gradient)),
+    )
 
 
 def _nothing() -> Defense:
@@ -170,5 +253,5 @@ def _check(plan: Plan, guard: Guard) -> None:
     if trainer != plan.trainer:
         complaint = f"{plan.name} cannot train with --defense {guard.name}"
         plans.rehearse(complaint, trainer, features=features)
-    if guard.defense.prune is not None and trainer.recipe.epochs < 2:
-        say(f"{guard.name} works between epochs, so with one epoch it drops nothing.")
+    if guard.defense.prune is not None and not guard.defense.pruning_epochs(trainer.recipe.epochs):
+        say(f"{guard.name} works between epochs, and in so short a training it drops nothing.")

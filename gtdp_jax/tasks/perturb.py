@@ -20,9 +20,9 @@ def run(settings: PerturbSettings) -> None:
     target = sources.class_number("--adversarial-class", settings.adversarial_class, classes)
     _check_sizes(source, shape, settings.image_size)
 
-    names, images = layouts.images(source, shape)
+    names, images = sources.images(settings, source, shape)
     perturbed = generator.perturb(images, target)
-    with files.staged(out) as folder:
+    with files.staged_among_others(out) as folder:
         if source.suffix.lower() == ".npz":
             files.write_arrays(folder / source.name, images=perturbed)
         else:

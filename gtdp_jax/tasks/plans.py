@@ -1,25 +1,26 @@
 """How one kind of classifier will be trained, settled and checked before any training."""
 
 import dataclasses
+import functools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import traverse_util
 
 from gtdp_jax.augment import RandomShift
 from gtdp_jax.data_pipelines.benchmark import STD as BENCHMARK_STD
-from gtdp_jax.data_pipelines.dataset import Dataset, digest
+from gtdp_jax.data_pipelines.dataset import Dataset
 from gtdp_jax.errors import InputError
 from gtdp_jax.models import ResNet18
 from gtdp_jax.runs import files
-from gtdp_jax.tasks import catalog, plugins, saved, weights
+from gtdp_jax.tasks import catalog, identity, plugins, saved, weights
 from gtdp_jax.tasks.progress import say
-from gtdp_jax.tasks.settings import Settings
+from gtdp_jax.tasks.settings import NO_WEIGHTS, Settings
 from gtdp_jax.training import Trainer, as_features
 
 # Trained weights would not survive the rate that trains new ones.
@@ -33,14 +34,19 @@ class Plan:
     Attributes:
         name: as the flag gave it.
         start: the variables that replace new ones, when it fine-tunes.
-        digest: of those variables and of the user's own model code; None if there is neither.
     """
 
     name: str
     blueprint: saved.Blueprint
     trainer: Trainer
     start: Any = None
-    digest: str | None = None
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of what the plan computes, whatever the flags and the source files that led to it."""
+        start = None if self.start is None else identity.of_variables(self.start)
+        training = identity.of_training(self.trainer)
+        return files.fingerprint([dataclasses.asdict(self.blueprint), training, start])
 
     @property
     def slug(self) -> str:
@@ -62,9 +68,8 @@ def make(
 
     With `benchmark`, it trains as the poisoning benchmark's victims do.
     """
-    digests = []
     if plugins.is_plugin(name):
-        digests.append(plugins.load(name).digest)
+        plugins.load(name)
         plugins.trust(name, settings.cache_dir)
     layout = catalog.layout(name, dataset.image_shape)
     blueprint = saved.Blueprint(
@@ -73,15 +78,13 @@ def make(
     recipe, start = catalog.recipe(name, settings.epochs), None
     usual = augmentation(dataset)
     if benchmark:
-        own = catalog.BENCHMARK_RECIPE
-        recipe = dataclasses.replace(own, epochs=settings.epochs or own.epochs)
+        recipe = catalog.BENCHMARK_RECIPE
         usual = dataclasses.replace(usual, fill=(0.0,), whole_pixels=True)
         blueprint = dataclasses.replace(
             blueprint, std=BENCHMARK_STD if dataset.name == "cifar10" else dataset.std
         )
     if start_from is not None:
         blueprint, start = _borrow(start_from, settings, name, blueprint, as_is=epochs == 0)
-        digests.append(digest(np.array([blueprint.mean, blueprint.std]), *jax.tree.leaves(start)))
         recipe = dataclasses.replace(recipe, learning_rate=recipe.learning_rate * _FINE_TUNING_RATE)
     recipe = dataclasses.replace(
         recipe,
@@ -97,7 +100,17 @@ def make(
     _shapes(name, blueprint)
     if plugins.is_plugin(name):
         rehearse(f"{name} cannot be trained", trainer)
-    return Plan(name, blueprint, trainer, start, files.fingerprint(digests) if digests else None)
+    return Plan(name, blueprint, trainer, start)
+
+
+def check_mirror(settings: Settings, plans: Iterable[Plan]) -> None:
+    """Refuses to be asked for mirror images where nothing would make any."""
+    trainers = [plan.trainer for plan in plans if plan.trainer.steps]
+    mirrored = any(isinstance(trainer.augment, RandomShift) for trainer in trainers)
+    if "mirror" in settings.chosen and settings.mirror == "on" and not mirrored:
+        raise InputError(
+            "--mirror on would change nothing: no model here trains with shifts and mirrors."
+        )
 
 
 def augmentation(dataset: Dataset) -> RandomShift:
@@ -130,7 +143,8 @@ def _borrow(
     if source.model not in (name, f"{name}_224"):
         raise InputError(
             f"{path} holds weights of {source.model.removesuffix('_224')}, not of {name}. "
-            "Name that model in --model or --victims."
+            "Name that model in --model or --victims, or give other weights. For victims that "
+            f"train from scratch, give --victim-weights {NO_WEIGHTS}."
         )
     blueprint = dataclasses.replace(blueprint, model=source.model, mean=source.mean, std=source.std)
     ours = _shapes(name, blueprint)

@@ -1,11 +1,10 @@
 """The user's own code, named on the command line as `package.module:factory`."""
 
+import contextlib
 import functools
-import hashlib
 import importlib
-import site
+import inspect
 import sys
-import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from gtdp_jax.runs import files
 
 class Plugin(NamedTuple):
     factory: Callable[..., Any]
-    digest: str  # Of its package's source, and of the other local modules that it imports.
+    imported: dict[str, bool]  # Each module that was loaded by then, and whether it was new.
 
 
 def is_plugin(name: str) -> bool:
@@ -40,16 +39,24 @@ def load(name: str) -> Plugin:
     if not callable(factory):
         raise InputError(f"{name} is not a function or a class. Name one.")
 
-    libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    hasher = hashlib.sha256()
-    for key, loaded in sorted(sys.modules.items()):
-        package, file = key.partition(".")[0], vars(loaded).get("__file__") if loaded else None
-        if not file or not Path(file).is_file():
-            continue
-        local = package != "gtdp_jax" and not any(map(Path(file).is_relative_to, libraries))
-        if package == module.partition(".")[0] or (local and key not in before):
-            hasher.update(Path(file).read_bytes())
-    return Plugin(factory, hasher.hexdigest())
+    return Plugin(_unique(factory), {key: key not in before for key in sys.modules})
+
+
+def forget() -> None:
+    """Makes the next `load` look again, as it must once a notebook cell has been run anew."""
+    load.cache_clear()
+
+
+def _unique(factory: Callable[..., Any]) -> Callable[..., Any]:
+    """The factory as a new object. JAX would reuse its programs although a helper had changed."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return factory(*args, **kwargs)
+
+    with contextlib.suppress(ValueError):  # Some built-in functions have none.
+        target = factory.__init__ if isinstance(factory, type) else factory  # type: ignore[misc]
+        call.__signature__ = inspect.signature(target)  # type: ignore[attr-defined]
+    return call
 
 
 def cause(error: Exception) -> str:

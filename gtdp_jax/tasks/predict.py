@@ -6,10 +6,9 @@ import sys
 import numpy as np
 
 from gtdp_jax import training
-from gtdp_jax.data_pipelines import layouts
 from gtdp_jax.errors import InputError
 from gtdp_jax.report.tables import inert
-from gtdp_jax.tasks import catalog, weights
+from gtdp_jax.tasks import catalog, sources, weights
 from gtdp_jax.tasks.settings import PredictSettings
 
 
@@ -17,7 +16,16 @@ def run(settings: PredictSettings) -> None:
     if settings.checkpoint is None or settings.images is None:
         raise InputError("--task=predict needs --checkpoint and --images.")
     blueprint, variables, *_ = weights.load(settings.checkpoint, settings)
-    names, images = layouts.images(settings.images, (*blueprint.image_shape, blueprint.margin))
+    if "model" in settings.chosen and blueprint.model not in (
+        settings.model,
+        f"{settings.model}_224",
+    ):
+        raise InputError(
+            f"{settings.checkpoint} holds {blueprint.model}. Leave out --model {settings.model}."
+        )
+    names, images = sources.images(
+        settings, settings.images, blueprint.image_shape, blueprint.margin
+    )
     model = blueprint.build(catalog.precision(settings.precision))
     logits = training.predict(model, variables, images)
     confidence = 1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1)

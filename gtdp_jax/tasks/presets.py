@@ -1,5 +1,7 @@
 """Named sets of defaults. The settings' own defaults are the paper's, on CIFAR-10."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 from gtdp_jax.tasks.settings import BUILT_IN_DATASETS
@@ -71,8 +73,22 @@ EVASION: dict[str, dict[str, Any]] = {
 }
 
 
-def recipe(name: str, preset: str) -> dict[str, Any]:
-    return RECIPES.get(name, {}) | (STRONG.get(preset, {}) if name == "strong" else {})
+def recipe(name: str, preset: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What a crafting method changes in a preset, beside the flags that were given."""
+    values = RECIPES.get(name, {})
+    if preset != "cifar10-small" or not _harder_than_small(given):
+        return values | (STRONG.get(preset, {}) if name == "strong" else {})
+    # The preset skips retraining, which does little at its own size. On more images, or with
+    # fewer poisons, that would understate the attack.
+    retrains = 0 if given.get("surrogate_epochs") == 0 else values.get("retrains", 4)
+    return values | {"retrains": max(0, min(retrains, given.get("steps", retrains)))}
+
+
+def _harder_than_small(given: Mapping[str, Any]) -> bool:
+    small = PRESETS["cifar10-small"]
+    own_data = given.get("dataset", "cifar10") not in BUILT_IN_DATASETS
+    size = given.get("train_size", math.inf if own_data else small["train_size"])
+    return size > small["train_size"] or given.get("budget", small["budget"]) < small["budget"]
 
 
 def defaults(preset: str, dataset: str | None, task: str) -> dict[str, Any]:

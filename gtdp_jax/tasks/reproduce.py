@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import io
+import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,9 +17,10 @@ from gtdp_jax.errors import InputError, RunError
 from gtdp_jax.report import findings, tables
 from gtdp_jax.report import grid as report
 from gtdp_jax.runs import files
-from gtdp_jax.runs.folder import Run
+from gtdp_jax.runs.folder import Run, current
 from gtdp_jax.tasks import case, costs, experiments, grid
 from gtdp_jax.tasks.experiments import Experiment
+from gtdp_jax.tasks.fields import flag_name
 from gtdp_jax.tasks.progress import say
 from gtdp_jax.tasks.settings import GtdpSettings, ReproduceSettings
 
@@ -28,13 +30,17 @@ _SUFFIXES = (".json", ".md", ".csv", ".tex", ".html")
 def run(settings: ReproduceSettings) -> None:
     own = grid.given(settings.words)
     if settings.experiment is None:
+        for name in sorted(set(own).union(settings.chosen) - {"task", "cache_dir"}):
+            raise InputError(
+                f"{flag_name(name)} needs --experiment. Without flags, they are listed."
+            )
         print(_catalogue())
         return
     experiment = experiments.load(settings.experiment)
     every = grid.trials(experiment, own, settings.seeds or experiment.seeds)
     chosen = () if settings.summary_only else grid.shard(every, settings.shard)
-    _check(experiment, every)
-    folder = epath.Path(settings.workdir or f"runs/{experiment.name}-{every[0].name[-10:]}")
+    _check(experiment, every, own)
+    folder = epath.Path(settings.workdir or _default_folder(experiment, every[0]))
     _claim(folder, experiment.name)
 
     errors = []
@@ -44,15 +50,46 @@ def run(settings: ReproduceSettings) -> None:
 
     with hosts.entered(_locked(folder)):  # Shards that end together take turns.
         summary = _summary(experiment, every, own, folder)
-        for suffix, content in zip(_SUFFIXES, report.documents(summary), strict=True):
-            files.write_bytes(folder / f"{experiment.name}{suffix}", content)
+        written = _write(summary, folder)
     if errors and len(errors) == len(chosen) and all(isinstance(e, InputError) for e in errors):
         raise errors[0]
-    print(f"{report.text(summary)}\n\nTables and page: {folder / experiment.name}.*")
+    where = "Tables and page:" if written else "The earlier tables were left as they are:"
+    print(f"{report.text(summary)}\n\n{where} {folder / experiment.name}.*")
     if errors:
         raise RunError(
             f"{len(errors)} of {len(chosen)} trials failed. The same command tries again."
         )
+
+
+def _default_folder(experiment: Experiment, first: grid.Trial) -> epath.Path:
+    old, new = (
+        epath.Path(f"runs/{experiment.name}-{n[-10:]}") for n in (first.old_name, first.name)
+    )
+    return old if files.is_whole(old) else new
+
+
+def _place(trial: grid.Trial, folder: epath.Path) -> epath.Path:
+    old, new = (folder / "trials" / name for name in (trial.old_name, trial.name))
+    return old if old.name != new.name and files.is_whole(old) else new
+
+
+def _write(summary: report.Summary, folder: epath.Path) -> bool:
+    """Writes the tables, unless they are empty and would replace some that are not.
+
+    Tables that cover a trial which the new ones lack are first copied to a folder of their own.
+    """
+    earlier = files.sound_json(folder / f"{summary.name}.json") or {}
+    counted = sum(row["n"] for row in earlier.get("rows", ()))
+    if counted and not summary.finished:
+        return False
+    if counted and not set(earlier.get("finished", [None])) <= set(summary.finished):
+        kept = folder / "earlier-tables" / files.fingerprint(earlier)[:10]
+        for name in set(files.names(folder)) & {summary.name + suffix for suffix in _SUFFIXES}:
+            files.copy(folder / name, kept / name)
+        say(f"The earlier tables covered other trials, and are kept in {kept}")
+    for suffix, content in zip(_SUFFIXES, report.documents(summary), strict=True):
+        files.write_bytes(folder / f"{summary.name}{suffix}", content)
+    return True
 
 
 def _catalogue() -> str:
@@ -73,7 +110,12 @@ def _catalogue() -> str:
     )
 
 
-def _check(experiment: Experiment, every: Sequence[grid.Trial]) -> None:
+def _check(experiment: Experiment, every: Sequence[grid.Trial], own: experiments.Flags) -> None:
+    if not experiment.flags and not any(experiment.grid) and set(own) <= {"cache_dir"}:
+        raise InputError(
+            f"{experiment.name} sets no flag under [flags] or [grid], so it would only run the "
+            "demo. Add the settings of its trials."
+        )
     for trial in every:
         if isinstance(trial.settings, GtdpSettings) and trial.settings.setup is None:
             case.require_target(trial.settings)
@@ -86,11 +128,18 @@ def _check(experiment: Experiment, every: Sequence[grid.Trial]) -> None:
 @hosts.once
 def _claim(folder: epath.Path, name: str) -> None:
     """A grid's files are written anew each time, so they must not be someone else's."""
-    record = folder / f"{name}.json"
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        if files.read_json(record)["experiment"] == name:
+    record, opening = folder / f"{name}.json", json.dumps({"experiment": name}, indent=2)[:-2]
+    # It may have been cut short, and is then known by what is left and by the trials beside it.
+    if files.is_whole(record) and files.is_whole(folder / "trials"):
+        if opening.encode().startswith(files.read_bytes(record)[: len(opening)]):
             return
-    if any((folder / f"{name}{suffix}").exists() for suffix in _SUFFIXES) or folder.is_file():
+    elif (
+        isinstance(content := files.sound_json(record), dict) and content.get("experiment") == name
+    ):
+        return
+    taken = {name + suffix + partial for suffix in _SUFFIXES for partial in ("", files.PARTIAL)}
+    taken -= {f"{name}.json{files.PARTIAL}"} if files.is_whole(folder / "trials") else set()
+    if (not files.in_bucket(folder) and folder.is_file()) or taken & set(files.entries(folder)):
         raise InputError(f"{folder} holds other work named {name}. Give another --workdir.")
 
 
@@ -107,7 +156,8 @@ def _attempt(trial: grid.Trial, folder: epath.Path) -> Exception | None:
     try:
         hosts.agree({"trial": str(trial)})
         with contextlib.redirect_stdout(io.StringIO()):
-            tasks.run(dataclasses.replace(trial.settings, workdir=folder / "trials" / trial.name))
+            place = _place(trial, folder)
+            tasks.run(dataclasses.replace(trial.settings, workdir=place, versioned=True))
     except Exception as error:
         if jax.process_count() > 1:  # The others may be anywhere in the trial.
             raise
@@ -123,17 +173,20 @@ def _summary(
     experiment: Experiment, every: Sequence[grid.Trial], own: experiments.Flags, folder: epath.Path
 ) -> report.Summary:
     outcomes = []
+    finished: list[str] = []
     pictures: dict[str, Any] = {}
     for trial in every:
         run, failure = (
-            Run(folder / "trials" / trial.name),
+            Run(current(_place(trial, folder))),
             folder / "failures" / f"{trial.name}.json",
         )
-        error = files.read_json(failure) if files.is_whole(failure) else None
+        error = (files.sound_json(failure) or "cause unknown") if files.is_whole(failure) else None
         results = None if error else run.results()
+        finished += [run.path.name] if results else []
         curve = run.metrics() if results and experiment.breakdown == "step" else []
         outcomes.append(findings.Outcome(str(trial), trial.labels, results, curve, error))
-        if results and experiment.pictures and trial.settings.seed == every[0].settings.seed:
+        shown = results and experiment.pictures and trial.settings.seed == every[0].settings.seed
+        if shown and files.is_sound(run.path / "pictures.npz"):
             for key, sheet in files.read_arrays(run.path / "pictures.npz").items():
                 generator, _, kind = key.partition("/")
                 pictures |= {f"{trial}, {generator}": sheet} if kind == experiment.pictures else {}
@@ -150,7 +203,7 @@ def _summary(
     title = experiment.title or experiment.name
     notes = [note for note in (standing, experiment.note) if note]
     return report.Summary(
-        experiment.name, title, notes, table, outcomes, experiment.plots, pictures
+        experiment.name, title, notes, table, outcomes, experiment.plots, pictures, finished
     )
 
 

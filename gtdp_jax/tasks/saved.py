@@ -12,7 +12,7 @@ import jax
 from etils import epath
 
 from gtdp_jax import hosts
-from gtdp_jax.errors import InputError
+from gtdp_jax.errors import DamagedError, InputError
 from gtdp_jax.models import Classifier, Foreign
 from gtdp_jax.runs import checkpoints, files
 from gtdp_jax.tasks import catalog, plugins
@@ -47,10 +47,12 @@ class Trained(NamedTuple):
     dropped: tuple[int, ...] = ()  # The training images that a defence removed.
 
 
-def save(path: epath.Path, trained: Trained) -> None:
+def save(path: epath.Path, trained: Trained, key: str | None = None) -> None:
+    """`key` is a fingerprint of all that shaped the model, by which a run knows it again."""
     card = dataclasses.asdict(trained.blueprint) | {
         "curve": trained.curve,
         "dropped": trained.dropped,
+        "key": key,
     }
     write(path, _CARD, card, trained.variables)
 
@@ -72,14 +74,25 @@ def blueprint(path: epath.PathLike) -> Blueprint:
         return Blueprint(str(card["model"]), margin=int(card.get("margin", 0)), **lists)
 
 
-@functools.cache
+@hosts.once
+def key(folder: epath.Path) -> str | None:
+    with reading(folder, _CARD) as card:
+        return card.get("key")
+
+
 def shapes(blueprint: Blueprint) -> Any:
-    image = jax.ShapeDtypeStruct((1, *blueprint.image_shape), "float32")
-    return jax.eval_shape(blueprint.build().init, jax.random.key(0), image)
+    return _shapes(blueprint.build(), blueprint.image_shape)
+
+
+@functools.cache
+def _shapes(model: nn.Module, image_shape: tuple[int, ...]) -> Any:
+    image = jax.ShapeDtypeStruct((1, *image_shape), "float32")
+    return jax.eval_shape(model.init, jax.random.key(0), image)
 
 
 @hosts.once
 def write(path: epath.Path, card_name: str, card: dict[str, Any], variables: Any) -> None:
+    files.remove(path)
     with files.staged(path) as partial:
         checkpoints.save(partial / "variables", variables)
         files.write_json(partial / card_name, {"format": FORMAT, **card})
@@ -91,21 +104,20 @@ def reading(folder: epath.Path, card_name: str) -> Iterator[dict[str, Any]]:
     try:
         card = files.read_json(folder / card_name)
         if card["format"] > FORMAT:
-            raise ValueError("a newer release wrote it")
+            raise InputError(f"{folder} was written by a newer release. Upgrade gtdp-jax.")
         yield card
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        cause = str(error).partition("\n")[0][:100]
-        raise InputError(
-            f"cannot read the {card_name.removesuffix('.json')} in {folder} ({cause}). Restore it, "
-            "or delete it and train it again."
+    except (ValueError, KeyError, TypeError) as error:
+        if type(error) is InputError:
+            raise
+        raise DamagedError(
+            f"cannot read the {card_name.removesuffix('.json')} in {folder}: it is damaged. "
+            "Restore it, or delete its run's results.json and repeat that run's command."
         ) from error
 
 
 def _folder(path: epath.PathLike) -> epath.Path:
     path = epath.Path(path)
-    folder = next((f for f in (path, path / "classifier") if (f / _CARD).exists()), None)
+    folder = next((f for f in (path, path / "classifier") if files.is_whole(f / _CARD)), None)
     if folder is None:
         raise InputError(
             f"{path} holds no trained classifier. Give a finished train run's folder, "

@@ -31,6 +31,13 @@ Preset = Literal[
     "imagenet",
 ]  # fmt: skip
 
+NO_WEIGHTS = "none"  # As --victim-weights, it overrules the weights that a poison set records.
+# What leaving each of these flags out means, so that spelling it out changes no record.
+SWITCH_DEFAULTS = {
+    "augment_poisoner": "on", "augment_victim": "on", "augment_views": "off", "bases": "random",
+    "color_profiles": "apply", "photo_fit": "auto", "victim_recipe": "paper",
+}  # fmt: skip
+
 _POISONS = "a run folder, or an export of ours, of the poisoning benchmark or of forest"
 _CACHE = platformdirs.user_cache_path("gtdp-jax")
 
@@ -81,6 +88,17 @@ class Settings:
         "score on the last training images, and not train on them", least=1
     )
     image_size: int | None = option("crop and scale every image to this many pixels", least=1)
+    photo_fit: Literal["auto", "crop", "pad"] | None = option(
+        "crop a photo of another shape to its middle, or pad it; by default it is cropped unless "
+        "that would cut away over half of it or most of its detail"
+    )
+    color_profiles: Literal["apply", "ignore"] | None = option(
+        "convert photos with a colour profile to sRGB, which is the default, or read them as stored"
+    )
+    mirror: Switch | None = option(
+        "whether augmentation mirrors images; by default only for published sets whose labels "
+        "survive it, and not for your own"
+    )
     imagenet: Literal["subset", "all"] | None = option(
         "crop and normalise as for ImageNet, and keep the paper's 100 classes or all"
     )
@@ -95,7 +113,7 @@ class Settings:
     weights: Path | None = flag(
         None,
         "fine-tune --model from a saved classifier, or from a ResNet-18 in safetensors or on "
-        "Hugging Face",
+        "Hugging Face, as timm/NAME or hf:OWNER/NAME",
         incidental=True,
     )
     epochs: int | None = flag(None, "of each training; by default the model's own", least=1)
@@ -113,6 +131,10 @@ class Settings:
     )
     num_processes: int | None = flag(None, "with --coordinator", least=1, incidental=True)
     process_id: int | None = flag(None, "likewise, from 0", least=0, incidental=True)
+    # These are no flags. `chosen` names those that the user gave, as against the ones filled in.
+    chosen: tuple[str, ...] = flag((), "", incidental=True)
+    # For a grid's trial: if its folder holds an outdated run, take another folder beside it.
+    versioned: bool = flag(False, "", incidental=True)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -138,6 +160,10 @@ class Settings:
 
     def record(self, *, incidental: bool) -> dict[str, Any]:
         """The incidental settings, or the others, as JSON values."""
+        values = self.record_as_spelled(incidental=incidental)
+        return {k: v for k, v in values.items() if SWITCH_DEFAULTS.get(k, ...) != v}
+
+    def record_as_spelled(self, *, incidental: bool) -> dict[str, Any]:
         values = {
             field.name: getattr(self, field.name)
             for field in dataclasses.fields(self)
@@ -172,7 +198,9 @@ class TargetSettings(Settings):
 class VictimSettings(TargetSettings):
     victims: tuple[str, ...] = flag((), "the victims' models; by default --model")
     victim_weights: Path | None = flag(
-        None, "as --weights, for the victims and their controls", incidental=True
+        None,
+        "as --weights, for the victims and their controls; none trains from scratch",
+        incidental=True,
     )
     victim_runs: int = flag(8, "victims per model, and as many clean controls", least=1)
     defense: tuple[str, ...] = flag(
@@ -184,14 +212,16 @@ class VictimSettings(TargetSettings):
         "how they train; by default as in the paper"
     )
     augment_victim: Switch | None = option("in the victims' training; by default on")
+    # No flag: each victim model's epochs, once resolved, or as a poison set's run had them.
+    victim_epochs: tuple[tuple[str, int], ...] = flag((), "", incidental=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in self.victims:
             _check_model("--victims", name)
 
-    def record(self, *, incidental: bool) -> dict[str, Any]:
-        values = super().record(incidental=incidental)
+    def record_as_spelled(self, *, incidental: bool) -> dict[str, Any]:
+        values = super().record_as_spelled(incidental=incidental)
         return values if incidental else values | {"defense": " ".join(self.defense)}
 
 

@@ -1,7 +1,7 @@
 """A run's surrogates: trained or loaded, and aimed at the known views."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,12 +14,23 @@ from gtdp_jax.poisoning import whitening
 from gtdp_jax.poisoning.crafting import Statistic, Surrogate, aim
 from gtdp_jax.runs.folder import Run
 from gtdp_jax.tasks import plans, saved, seeds
-from gtdp_jax.tasks.classifiers import Classifiers
-from gtdp_jax.tasks.fitting import Job
+from gtdp_jax.tasks.classifiers import Classifiers, Request
 from gtdp_jax.tasks.trial import Trial
 
 _AUGMENTED_COPIES = 16  # Of each view, with --augment-views.
 _CURVATURE_IMAGES = 512
+
+
+def recipe(trial: Trial) -> dict[str, Any]:
+    """All that shapes the surrogates and their aim, apart from the data and the seed."""
+    settings, augment = trial.settings, plans.augmentation(trial.case.dataset)
+    return {
+        "training": trial.surrogate.fingerprint,
+        "ensemble": settings.ensemble,
+        "precision": settings.precision,
+        "views": settings.augment_views == "on" and [_AUGMENTED_COPIES, vars(augment)],
+        "whitening": settings.recipe == "strong" and [_CURVATURE_IMAGES, whitening.DAMPING],
+    }
 
 
 class Member(NamedTuple):
@@ -34,20 +45,16 @@ class Surrogates:
 
     @functools.cached_property
     def clean(self) -> list[Member]:
-        jobs = [Job(f"surrogate-{m}", seeds.surrogate(m)) for m in range(self._settings.ensemble)]
+        requests = self._requests("surrogate", 0, 0)
         with self._run.stopwatch.phase("surrogates"):
-            return self._members(self._classifiers.clean(self._plan, jobs))
+            return self._members(self._classifiers.obtain(self._plan, requests, clean=True))
 
-    def retrained(
-        self, restart: int, retraining: int, images: Callable[[], Images]
-    ) -> list[Member]:
-        jobs = [
-            Job(f"retraining-{restart}.{retraining}-{m}", seeds.surrogate(m, restart, retraining))
-            for m in range(self._settings.ensemble)
-        ]
+    def retrained(self, restart: int, retraining: int, images: Images) -> list[Member]:
+        requests = self._requests(f"retraining-{restart}.{retraining}", restart, retraining)
         with self._run.stopwatch.phase("retraining"):
-            folder = self._run.scratch / "surrogates"
-            return self._members(self._classifiers.poisoned(self._plan, jobs, images, folder))
+            return self._members(
+                self._classifiers.obtain(self._plan, requests, images, clean=False)
+            )
 
     def aimed(
         self, ensemble: Iterable[Member], precision: str, statistic: Statistic
@@ -67,6 +74,15 @@ class Surrogates:
                 case.adversarial_class,
             )._replace(whitening=own)
             for trained, own in ensemble
+        ]
+
+    def _requests(self, prefix: str, restart: int, retraining: int) -> list[Request]:
+        folder = self._run.scratch / "surrogates"
+        return [
+            Request(
+                f"{prefix}-{n}", seeds.surrogate(n, restart, retraining), folder / f"{prefix}-{n}"
+            )
+            for n in range(self._settings.ensemble)
         ]
 
     def _members(self, ensemble: Iterable[saved.Trained]) -> list[Member]:

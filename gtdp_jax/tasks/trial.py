@@ -40,12 +40,9 @@ def prepare(settings: GtdpSettings) -> Trial:
         complaint = f"--recipe {settings.recipe} cannot use {settings.model}"
         plans.rehearse(complaint, surrogate.trainer, features=True)
     usual = catalog.chunk_size(surrogate.blueprint.model, dataset.image_shape)
-    settings = dataclasses.replace(
-        settings,
-        chunk_size=settings.chunk_size or usual,
-        bases=None if settings.bases == "random" else settings.bases,
-    )
-    return Trial(settings, found, indices, surrogate, lineup.make(settings, dataset, len(indices)))
+    settings = dataclasses.replace(settings, chunk_size=settings.chunk_size or usual)
+    victims = lineup.make(settings, dataset, len(indices), settings.epsilon)
+    return Trial(settings, found, indices, surrogate, victims)
 
 
 def _drawn(settings: GtdpSettings) -> tuple[GtdpSettings, Case, np.ndarray]:

@@ -19,9 +19,14 @@ def load(path: Path, settings: Settings) -> saved.Trained:
         return _from_torch(path / "model.safetensors")
     if path.is_file():
         return _from_torch(path)
-    on_hub = len(path.parts) == 2 and not Path(path.parts[0]).exists()
-    if on_hub and path.suffix != ".safetensors":
-        return _from_torch(_download(path.as_posix()))
+    if not path.exists():
+        # Any other name with a slash may be a mistyped folder, which is nobody else's business.
+        if name := re.fullmatch(r"hf:([\w.-]+/[\w.-]+)|(timm/[\w.-]+)", path.as_posix()):
+            return _from_torch(_download(name[1] or name[2]))
+        raise InputError(
+            f"{path} does not exist. Give a saved classifier's folder, a safetensors file, or a "
+            "model on Hugging Face as hf:OWNER/NAME."
+        )
     model = saved.blueprint(path).model
     named = model == settings.model or plugins.is_trusted(model, settings.cache_dir)
     if plugins.is_plugin(model) and not named:
