@@ -22,6 +22,7 @@ _BRIGHTNESS = 2.0
 _COARSE_RMS, _COARSE_MOST = 1.5, 5.0
 _FINE_RMS, _FINE_MOST = 3.5, 18.0
 _COLOUR_MOST = 12.0
+_MOVED_RMS, _SHARE_MOVED = 0.6, 0.4
 _SHARE_OF_CONTRAST = 0.15
 # In some sets many images look alike. A copy must then be much closer than the tenth nearest.
 _RIVALS, _SHARE_OF_RIVAL = 10, 0.5
@@ -100,8 +101,12 @@ def same(first: np.ndarray, second: np.ndarray) -> bool:
     blur = np.vdot(difference, curvature) / max(np.vdot(curvature, curvature), 1e-6)
     difference -= np.clip(blur, -0.5, 0.5) * curvature
     coarse = _scaled(difference, _THUMBNAIL_SIDE)
+    # A small movement adds a multiple of the image's slope, which compression hardly ever does.
+    slopes = np.stack(np.gradient(padded), -1)[1:-1, 1:-1].reshape(-1, 2)
+    moved = _rms(slopes @ np.linalg.lstsq(slopes, difference.ravel(), rcond=None)[0])
     return bool(
-        _rms(difference) <= min(_FINE_RMS, _SHARE_OF_CONTRAST * fine.std())
+        moved <= max(_MOVED_RMS, _SHARE_MOVED * _rms(difference))
+        and _rms(difference) <= min(_FINE_RMS, _SHARE_OF_CONTRAST * fine.std())
         and np.abs(difference).max() <= _FINE_MOST
         and _rms(coarse) <= _COARSE_RMS
         and np.abs(coarse).max() <= _COARSE_MOST

@@ -1,5 +1,6 @@
 """Flags, to frozen settings, to a task."""
 
+import dataclasses
 import logging
 import os
 import sys
@@ -52,4 +53,5 @@ def _run(settings: Settings) -> None:
     ):
         versions = {"gtdp-jax": __version__, "jax": jax.__version__}
         hosts.agree(settings.record(incidental=False) | versions)
-        tasks.run(settings)
+        workdir = hosts.once(lambda: settings.workdir)()  # Process 0's is the one that counts.
+        tasks.run(dataclasses.replace(settings, workdir=workdir))

@@ -10,7 +10,7 @@ from etils.epath import backend, gpath
 from fsspec.implementations.memory import MemoryFileSystem
 
 from gtdp_jax.runs import files
-from tests.helpers import TINY, TINY_GTDP, failure, gtdp, outputs
+from tests.helpers import TINY, TINY_GTDP, cache_without_models, failure, gtdp, outputs
 
 RUN = "gs://bucket/run"
 
@@ -40,7 +40,8 @@ def bucket(monkeypatch):
 def test_a_run_stopped_in_the_middle_of_uploads_ends_as_a_local_one(
     bucket, tmp_path, cache_dir, monkeypatch
 ):
-    flags = [*TINY_GTDP, "--model=m3", "--cache-dir", cache_dir, "--checkpoint-seconds=0"]
+    flags = [*TINY_GTDP, "--model=m3", "--checkpoint-seconds=0"]
+    flags += ["--cache-dir", cache_without_models(tmp_path / "cache", cache_dir), "--cache-size=0"]
     gtdp(*flags, "--workdir", tmp_path / "local")
     copy, moments = files._copy, ["crafting/2/state/", "m3-0/1/state/", "victims/m3-1/variables/"]
 

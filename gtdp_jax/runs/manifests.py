@@ -20,12 +20,13 @@ def read(path: Path) -> dict[str, Any]:
     folder = path.parent if path.name == "poisons.npz" else path
     archive = path if path.is_file() else path / "poisons.npz"
     try:
-        archives = (file for file in (archive, folder / BESIDE_RUN) if file.is_file())
-        found = next((inside for inside in map(_embedded, archives) if inside is not None), None)
-        for file in folder / NAME, folder / "config.json":
-            if found is None and file.is_file():
-                found = json.loads(file.read_bytes())
-        if found is None:
+        for file in archive, folder / BESIDE_RUN, folder / NAME, folder / "config.json":
+            if file.is_file():
+                zipped = file == archive or file.name == BESIDE_RUN
+                found = _embedded(file) if zipped else json.loads(file.read_bytes())
+                if found is not None:
+                    break
+        else:
             return {}
         newer, _ = found["format"] > FORMAT, found["settings"].items()
     except (
@@ -39,7 +40,7 @@ def read(path: Path) -> dict[str, Any]:
         zlib.error,
     ) as error:
         raise InputError(
-            f"cannot read the poison set at {path} ({error}). Give a run folder or an export. If a "
+            f"cannot read the poison set in {file} ({error}). Give a run folder or an export. If a "
             "run's file is damaged, repeating that run's command mends it."
         ) from error
     if newer:

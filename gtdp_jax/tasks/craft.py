@@ -98,7 +98,7 @@ class Crafting:
             with run.stopwatch.phase("crafting"):
                 crafted = self._anew()
         record = files.sound_json(run.path / _RECORD)
-        run.log({"crafting": record["curve"]} if record else {})
+        run.log(record["curves"] if record else {})
         return crafted
 
     def _read(self, folder: epath.Path) -> Crafted | None:
@@ -114,16 +114,20 @@ class Crafting:
         return None
 
     def _anew(self) -> Crafted:
-        settings, curve = self._trial.settings, []
+        settings = self._trial.settings
+        curves: dict[str, list[dict[str, Any]]] = {}
         if settings.recipe == "random-noise":
             rng = seeds.rng(settings.seed, seeds.CRAFTING)
             images = baselines.random_noise(rng, self._bases, int(settings.epsilon))
         else:
             state = self._craft()
-            images, curve = np.asarray(state.best), self._curve(state)
+            images, curves["crafting"] = np.asarray(state.best), self._curve(state)
+        for point in self._run.metrics():
+            if (name := point.pop("curve")).startswith(("surrogate-", "retraining-")):
+                curves.setdefault(name, []).append(point)
         crafted = Crafted(self._indices, images, self._arithmetic)
         record = {"key": self._fingerprint, "digest": digest(self._indices, images)}
-        record |= {"arithmetic": crafted.arithmetic, "curve": curve}  # type: ignore[dict-item]
+        record |= {"arithmetic": crafted.arithmetic, "curves": curves}  # type: ignore[dict-item]
         files.write_json(self._run.path / _RECORD, record)
         if not self._run.migrated:  # Older code may have taken some of the steps.
             self._whereabouts.note(self._fingerprint, self._run.path)
