@@ -40,6 +40,10 @@ def objects(path: Path, size: Size, subfolders: Subfolders = "auto") -> Objects:
     scenes = subfolders == "scenes" or (
         subfolders == "auto" and all(f.name.lower().startswith("scene") for f in folders)
     )
+    if subfolders != "auto" and (photos.listed(path) or not folders):
+        raise DataError(
+            f"{path} is read as one folder of photos, not as {subfolders}. Leave out --subfolders."
+        )
     if scenes or photos.listed(path):
         folders = [path]
     return {f.resolve().name: functools.partial(_one_object, f, size) for f in folders or [path]}

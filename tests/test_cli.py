@@ -98,7 +98,7 @@ def test_bad_input_is_refused_before_a_run_begins(
     flags, cause, capsys, tmp_path, cache_dir, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    sizes = TINY if "--task" in flags else TINY_GTDP
+    sizes = [] if "predict" in flags else TINY if "--task" in flags else TINY_GTDP
     assert cause in failure(capsys, 2, *sizes, "--cache-dir", cache_dir, *flags.split())
     assert not list(tmp_path.iterdir())
 

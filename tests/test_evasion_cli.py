@@ -105,7 +105,7 @@ def test_stopped_at_every_write_a_run_ends_the_same(sweep, tmp_path, cache_dir, 
 
     monkeypatch.setattr(files, "staged", stop_once)
     flags = [*SWEEP[:-1], "--pgd-size=5", "--checkpoint-seconds=0", "--cache-dir", cache_dir]
-    for _ in range(30):
+    for _ in range(60):
         with contextlib.suppress(SystemExit):
             gtdp(*flags, "--workdir", tmp_path)
             break
@@ -146,7 +146,7 @@ def test_strong_angri_on_own_data_against_two_within_a_bound(tmp_path, cache_dir
         ("--victims {sweep}/victims/m3-0 --image-size 28", "does not fit these"),
         ("--generator conv --image-size 28", "printed for 32x32"),
         ("--task angri --generator dense --scale 1", "no --scale"),
-        ("--validation-size 128", "leaves none"),
+        ("--validation-size 128 --test-size 500", "leaves none"),  # The preset's test size.
     ],
 )
 def test_bad_input_is_refused_before_a_run_begins(flags, cause, sweep, capsys, tmp_path, cache_dir):

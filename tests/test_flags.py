@@ -16,13 +16,13 @@ from tests.helpers import failure, gtdp, read_json, small_attack, write_photos
 PLACES = {"task", "workdir", "cache_dir", "cache_size", "checkpoint_seconds", "chunk_size", "out"}
 PLACES |= {"distributed", "coordinator", "num_processes", "process_id", "stream_above"}
 # Another value for each of the others. A new flag fails the tests until it has one here.
-OTHER = """preset mnist|seed 1|dataset other.npz|data_dir photos|train_size 6|test_size 1
+OTHER = """preset mnist|seed 1|dataset other.npz|data_dir cars|train_size 6|test_size 1
 validation_size 4|image_size 12|photo_fit pad|color_profiles ignore|mirror on|imagenet all
 model m3|weights clean|epochs 3|learning_rate 0.5|batch_size 4|precision bfloat16|target cars/b
 object b|subfolders scenes|target_class 1|adversarial_class 2|known_views 1|known_layout arc
 known_at 0|known_files 0.png|victims m3|victim_weights clean|victim_runs 2|defense jpeg
 victim_recipe benchmark|augment_victim off|recipe strong|bases aligned|loss cos|epsilon 4
-budget 0.2|steps 3|retrains 1|surrogate_epochs 1|restarts 2|ensemble 2|augment_poisoner off
+budget 0.2|steps 3|retrains 1|surrogate_epochs 2|restarts 2|ensemble 2|augment_poisoner off
 augment_views on|setup setup.JSON|trial 0|poisons other-run|format npz|contents all|images cars/b
 checkpoint other|train_on m3|classifier_epochs 2|generator dense|weight 0.5|fidelity 1|scale 0.5
 yardsticks off|pgd_size 2"""

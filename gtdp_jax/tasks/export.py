@@ -4,6 +4,7 @@ from gtdp_jax.errors import InputError
 from gtdp_jax.runs import exports, files, manifests
 from gtdp_jax.tasks import setup
 from gtdp_jax.tasks.evaluate import read_case, read_poisons
+from gtdp_jax.tasks.fields import flag_name
 from gtdp_jax.tasks.settings import ExportSettings
 
 
@@ -20,6 +21,11 @@ def run(settings: ExportSettings) -> None:
     # A set's own views go out as they came in, unless a flag asks for something else.
     asked = {"target", "target_class", "known_views", "known_layout", "known_at", "known_files"}
     as_they_are = poisons.target and poisons.target.label and not asked & set(settings.chosen)
+    if as_they_are and poisons.settings:
+        for name in sorted({"seed", *["test_size"] * (not whole)} & set(settings.chosen)):
+            raise InputError(
+                f"{flag_name(name)} would change nothing: the set has its own views. Leave it out."
+            )
     if (has_views or settings.format == "benchmark") and not as_they_are:
         case = read_case(settings, dataset, poisons)
         poisons = poisons.aimed_at(case.target, case.known, dataset.classes[case.target_class])

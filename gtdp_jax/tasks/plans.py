@@ -123,7 +123,8 @@ def rehearse(complaint: str, trainer: Trainer, *, features: bool = False) -> Non
     key, images = jax.random.key(0), jnp.zeros((2, *trainer.shape[1:]))
 
     def step() -> Any:
-        state = trainer.step(key, trainer.init(key), images, jnp.zeros(2, int))
+        state = trainer.init(key)
+        state = trainer.step(key, state, images, jnp.zeros(2, int)) if trainer.steps else state
         apply_fn, params = as_features(trainer.model, state.variables)
         return apply_fn(params, images) if features else None
 

@@ -8,7 +8,7 @@ import numpy as np
 from gtdp_jax import training
 from gtdp_jax.errors import InputError
 from gtdp_jax.report.tables import inert
-from gtdp_jax.tasks import catalog, sources, weights
+from gtdp_jax.tasks import setup, sources, weights
 from gtdp_jax.tasks.settings import PredictSettings
 
 
@@ -26,7 +26,7 @@ def run(settings: PredictSettings) -> None:
     names, images = sources.images(
         settings, settings.images, blueprint.image_shape, blueprint.margin
     )
-    model = blueprint.build(catalog.precision(settings.precision))
+    model = blueprint.build(setup.precision(settings, [blueprint.model]))
     logits = training.predict(model, variables, images)
     confidence = 1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1)
 

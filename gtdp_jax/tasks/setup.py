@@ -17,7 +17,7 @@ from gtdp_jax.runs import files, folder
 from gtdp_jax.runs.folder import Run
 from gtdp_jax.tasks import catalog, old_runs, plugins, sources
 from gtdp_jax.tasks.progress import say
-from gtdp_jax.tasks.settings import Settings
+from gtdp_jax.tasks.settings import Precision, Settings
 
 S = TypeVar("S", bound=Settings)
 
@@ -39,27 +39,31 @@ class Work(Protocol):
 
 def resolve(settings: S, dataset: Dataset, epochs: Iterable[int], models: Iterable[str]) -> S:
     """Spells out the defaults, for the record. `epochs` are those of each model that is trained."""
-    lengths, models = set(epochs), list(models)
+    lengths = set(epochs)
     train_size, test_size = dataset.sizes_read or (
         len(dataset.train.labels),
         len(dataset.test.labels),
     )
-    precision = catalog.precision(settings.precision)
+    return dataclasses.replace(
+        sources.locate(settings),
+        train_size=train_size + (settings.validation_size or 0),
+        test_size=test_size,
+        epochs=lengths.pop() if len(lengths) == 1 else settings.epochs,
+        precision=precision(settings, list(models)),
+        mirror="on" if dataset.mirror else "off",
+    )
+
+
+def precision(settings: Settings, models: Sequence[str]) -> Precision:
+    """Resolves --precision. Except on a TPU, it does not reach the user's own models."""
     if models and all(map(plugins.is_plugin, models)) and jax.default_backend() != "tpu":
         if settings.precision == "bfloat16" and jax.default_backend() == "cpu":
             raise InputError(
                 "--precision bfloat16 does not reach a model of your own. Leave it out, and set "
                 "the type in the model."
             )
-        precision = "float32" if settings.precision == "auto" else precision
-    return dataclasses.replace(
-        sources.locate(settings),
-        train_size=train_size + (settings.validation_size or 0),
-        test_size=test_size,
-        epochs=lengths.pop() if len(lengths) == 1 else settings.epochs,
-        precision=precision,
-        mirror="on" if dataset.mirror else "off",
-    )
+        return "float32" if settings.precision == "auto" else settings.precision
+    return catalog.precision(settings.precision)
 
 
 def new_output(out: Path | None) -> epath.Path:
