@@ -33,6 +33,7 @@ _GENERATOR_WEIGHTS = {"upset": 0.08, "angri": 0.11}  # Those of the paper's Figu
 _TINY_DATA = ["--train-size", 32, "--test-size", 16, "--epochs", 1, "--batch-size", 16]
 _TINY_ATTACK = ["--budget", 1 / 32, "--steps", 2, "--retrains", 1, "--victim-runs", 1]
 _TINY_SEEDS = 2
+_TINY_MODELS = ("small", "m1")  # One of each kind of row. On a CPU, all would take half an hour.
 _MOST_FAILURES_IN_A_ROW = 20  # Further seeds would fail in the same way.
 _FIRST_TEST_AUTOMOBILE = "test:6"
 
@@ -80,7 +81,7 @@ def items(options: argparse.Namespace) -> Iterator[Item]:
         flags += ["--yardsticks", "off"]
         yield run(task, "--task", task, *cifar10, *flags, paper=PAPER[task])
     yield Item("numerical-tests", functools.partial(_numerical_tests, tiny))
-    for model in compare.MODELS:
+    for model in _TINY_MODELS if tiny else compare.MODELS:
         yield Item(f"steps-{model}", functools.partial(_steps, model, tiny))
     if target:
         for seed in range(1, _TINY_SEEDS) if tiny else itertools.count(1):
