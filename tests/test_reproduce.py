@@ -176,7 +176,7 @@ def test_every_experiment_runs_its_last_trial_at_a_tiny_size(name, tmp_path, cac
     gtdp("--task=reproduce", "--experiment", name, *flags, "--workdir", tmp_path)
     summary = read_json(tmp_path / f"{name}.json")
     assert summary["notes"][0].startswith("Not a reproduction")
-    assert summary["rows"][0]["n"] == 1
+    assert summary["rows"][-1]["n"] == 1
     page = (tmp_path / f"{name}.html").read_text()
     assert page.count("image/svg") == len(experiment.plots)
     assert ("image/png" in page) == bool(experiment.pictures)

@@ -167,17 +167,17 @@ def test_the_cache_drops_the_least_recently_used_but_nothing_in_use(tmp_path):
     def use(key):
         with store.entry(key, on_wait=pytest.fail) as path:
             if not path.exists():
-                files.write_bytes(path / "weights", bytes(100_000))
+                files.write_bytes(path / key, bytes(100_000))
         time.sleep(0.02)
 
     def kept():
-        return sorted(path.name for path in (tmp_path / "models").iterdir() if path.is_dir())
+        return sorted(path.name for path in tmp_path.glob("models/*/*"))
 
     for key in a, b, a, c:
         use(key)
     assert kept() == [a, c]
-    with store.entry(a, on_wait=pytest.fail):
-        os.utime(tmp_path / "models" / a, (0, 0))
+    with store.entry(a, on_wait=pytest.fail) as path:
+        os.utime(path, (0, 0))
         use(d)
         assert a in kept()
 

@@ -148,7 +148,7 @@ def tabulate(
         own = [point for number in numbers for point in per_trial.get(number, ())]
         members: dict[tuple[str, ...], list[_Point]] = {}
         for labels in [point.labels for point in own or points] or [{}]:
-            labels = {**labels, **dict(zip(outer, cell, strict=True))}
+            labels = labels if own else {**labels, **dict(zip(outer, cell, strict=True))}
             members.setdefault(tuple(labels.get(name, "") for name in by), [])
         for point in own:
             members[tuple(point.labels.get(name, "") for name in by)].append(point)
