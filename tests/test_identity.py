@@ -98,6 +98,7 @@ def test_a_programs_digest_follows_its_constants_and_not_its_name_or_device(monk
     other[1, 5000] = 0
     assert digest(lambda x: x @ table) == digest(lambda y: y @ table.copy())
     assert digest(lambda x: x @ table) != digest(lambda x: x @ other)
+    assert digest(jax.jit(lambda x: x @ table)) != digest(jax.jit(lambda x: x @ other))
     in_python = [lambda x, f=f: jax.pure_callback(f, x, x) for f in (np.sin, np.cos, np.sin)]
     assert len(set(map(digest, in_python))) == 2
 

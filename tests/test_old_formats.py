@@ -17,7 +17,9 @@ ATTACK += " --victim-runs 2"
 @pytest.fixture
 def old(tmp_path, monkeypatch):
     """Gives a command's flags, in a folder of that release's files."""
-    shutil.unpack_archive(Path(__file__).parent / "data/release_0.3.0.tar.gz", tmp_path)
+    shutil.unpack_archive(
+        Path(__file__).parent / "data/release_0.3.0.tar.gz", tmp_path, filter="data"
+    )
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)

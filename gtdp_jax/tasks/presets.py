@@ -79,7 +79,7 @@ def recipe(name: str, preset: str, given: Mapping[str, Any]) -> dict[str, Any]:
     if preset != "cifar10-small" or not _harder_than_small(given):
         return values | (STRONG.get(preset, {}) if name == "strong" else {})
     # The preset skips retraining, which does little at its own size. On more images, or with
-    # fewer poisons, that would understate the attack.
+    # fewer poisons, that may understate the attack.
     retrains = 0 if given.get("surrogate_epochs") == 0 else values.get("retrains", 4)
     return values | {"retrains": max(0, min(retrains, given.get("steps", retrains)))}
 
