@@ -43,7 +43,7 @@ def _constants(program: Any) -> Iterator[Any]:
     yield from getattr(program, "consts", ())
     program = getattr(program, "jaxpr", program)
     atoms = [*program.outvars, *(atom for equation in program.eqns for atom in equation.invars)]
-    yield from (atom.val for atom in atoms if isinstance(atom, core.Literal) and atom.aval.shape)
+    yield from (atom.val for atom in atoms if isinstance(atom, core.Literal) and np.ndim(atom.val))
     for value in (value for equation in program.eqns for value in equation.params.values()):
         for inner in value if isinstance(value, tuple) else [value]:
             if hasattr(inner, "eqns"):
